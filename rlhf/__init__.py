@@ -1,0 +1,1 @@
+"""Align a small causal language model to preferences."""

@@ -1,0 +1,61 @@
+"""What a row of a user's file becomes: first typed text, then token ids."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+Message = dict[str, Any]
+Content = str | list[Message]
+"""Raw text, or the turns of a conversation."""
+
+Ids = tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    """Something to reply to. `columns` holds the rest of its row, for reward functions."""
+
+    content: Content
+    columns: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Pair:
+    """A preference between two answers to one prompt, given by their positions."""
+
+    chosen: int
+    rejected: int
+    margin: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Comparison:
+    """A prompt, each of its distinct answers once, and every preference between them."""
+
+    prompt: Prompt
+    answers: tuple[Content, ...]
+    pairs: tuple[Pair, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class EncodedPrompt:
+    """A prompt as it was kept (perhaps without its oldest turns), and the ids that the model continues."""
+
+    prompt: Prompt
+    ids: Ids
+
+
+@dataclass(frozen=True, slots=True)
+class Transcript:
+    """Token ids, and the half-open spans of them that the model is to produce. No span starts at 0."""
+
+    ids: Ids
+    spans: tuple[tuple[int, int], ...]
+
+
+@dataclass(frozen=True, slots=True)
+class EncodedComparison:
+    """A comparison as it was kept, and one transcript of prompt plus answer for each of its answers."""
+
+    comparison: Comparison
+    transcripts: tuple[Transcript, ...]
