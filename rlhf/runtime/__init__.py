@@ -1,0 +1,1 @@
+"""Processes, run folders, checkpoints and progress."""

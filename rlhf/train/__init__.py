@@ -1,0 +1,1 @@
+"""One update step, one supervised loop and one online loop."""

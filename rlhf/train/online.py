@@ -1,0 +1,150 @@
+"""The one online loop: collect, assign credit, update. It never asks which algorithm or agent it runs."""
+
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Generic
+
+import numpy as np
+
+from rlhf.algorithms import Algorithm
+from rlhf.core import masked
+from rlhf.core.losses import loss_weights
+from rlhf.errors import UserError
+from rlhf.train.credit import Credit, assign_credit
+from rlhf.train.episodes import Agent, Batch, Episode, Source, Trace
+from rlhf.train.kl_control import KLControl
+from rlhf.train.objective import online_term
+from rlhf.train.update import Term, Updater
+
+_MOST_DRAWS = 4  # a step, when dynamic sampling looks for groups whose rewards differ
+
+
+class OnlineLoop(Generic[Trace]):
+    """Call `step` for each round of experience. `extra_terms(step)` adds another loss to every update."""
+
+    def __init__(
+        self,
+        agent: Agent[Trace],
+        source: Source[Trace],
+        algorithm: Algorithm,
+        updater: Updater,
+        *,
+        kl: KLControl | None = None,
+        seed: int = 0,
+        extra_terms: Callable[[int], Iterable[Term]] = lambda step: (),
+    ) -> None:
+        self.agent, self.source, self.algorithm, self.updater = agent, source, algorithm, updater
+        self.kl, self.seed, self.extra_terms = kl or KLControl(), seed, extra_terms
+        self.steps_done = self.draws = 0
+
+    def step(self) -> dict[str, float]:
+        episodes, metrics = self._collect()
+        if episodes:
+            started = time.perf_counter()
+            batch = Batch.of(episodes)
+            credit = assign_credit(batch, self.algorithm, self.kl.coef)
+            metrics |= self._update([episode.trace for episode in episodes], batch, credit)
+            metrics["entropy"] = -masked.mean(batch.logprobs, batch.mask).item()
+            if self.algorithm.needs_critic:
+                explained = masked.explained_variance(batch.values, credit.value_targets, batch.mask)
+                metrics["explained_variance"] = explained.item()
+            metrics |= {"kl_coef": self.kl.coef, "update_seconds": time.perf_counter() - started}
+            self.kl = self.kl.after(self.steps_done, metrics["kl"])
+        self.steps_done += 1
+        return metrics
+
+    def _collect(self) -> tuple[list[Episode[Trace]], dict[str, float]]:
+        """The episodes to learn from. Metrics describe the first draw, before any filtering."""
+        rollout = self.source.collect(self.draws)
+        groups, draws = _scored_groups(rollout.episodes), 1
+        if not groups:
+            raise UserError(f"no reply of step {self.steps_done + 1} got a reward: each was None or NaN")
+        scores = [episode.rewards.sum().item() for group in groups for episode in group]
+        metrics = {"reward": statistics.fmean(scores), "unscored": len(rollout.episodes) - len(scores)}
+        if any(len(group) > 1 for group in groups):
+            metrics["equal_groups"] = 1 - len(_varied(groups)) / len(groups)
+
+        if self.algorithm.dynamic_sampling:
+            wanted, groups = len(groups), _varied(groups)
+            while len(groups) < wanted and draws < _MOST_DRAWS:
+                groups += _varied(_scored_groups(self.source.collect(self.draws + draws).episodes))
+                draws += 1
+            groups, metrics["draws"] = groups[:wanted], draws
+        self.draws += draws
+        episodes = [
+            replace(episode, group=number) for number, group in enumerate(groups) for episode in group
+        ]
+        return episodes, metrics | rollout.metrics
+
+    def _update(self, traces: Sequence[Trace], batch: Batch, credit: Credit) -> dict[str, float]:
+        metrics: dict[str, float] = {}
+        history: dict[str, list[float]] = defaultdict(list)
+        target_kl = self.algorithm.target_kl
+        for update, rows in enumerate(self._minibatches(batch)):
+            sums = self.updater.accumulate(partial(self._terms, traces, batch, credit, rows, update == 0))
+            decisions = max(int(batch.mask[rows].sum()), 1)
+            kl, gap = sums.pop("kl") / len(rows), sums.pop("sampler_gap") / decisions
+            if update == 0:
+                metrics |= {"kl": kl, "sampler_gap": gap}
+            sums["approx_kl"] /= decisions
+            sums["clip_fraction"] /= decisions
+            if target_kl is not None and sums["approx_kl"] > target_kl:
+                break
+            sums["grad_norm"] = self.updater.apply(self.steps_done, sums["loss"])
+            metrics["updates"] = update + 1
+            for name, value in sums.items():
+                history[name].append(value)
+        return metrics | {name: statistics.fmean(values) for name, values in history.items()}
+
+    def _minibatches(self, batch: Batch) -> Iterator[list[int]]:
+        """Shuffles whole groups, so that their episodes still share a prompt's work."""
+        random, groups = np.random.default_rng([self.seed, self.steps_done]), batch.groups.numpy()
+        for _ in range(self.algorithm.update_epochs):
+            order = np.argsort(random.permutation(groups.max() + 1)[groups], kind="stable")
+            for rows in np.array_split(order, min(self.algorithm.minibatches, len(order))):
+                yield sorted(rows.tolist())
+
+    def _terms(
+        self, traces: Sequence[Trace], batch: Batch, credit: Credit, rows: list[int], on_policy: bool
+    ) -> Iterator[Term]:
+        weights = loss_weights(batch.mask[rows], self.algorithm.reduction, self.source.horizon)
+        for piece in self.agent.micro_batches([traces[row] for row in rows]):
+            taken = [rows[position] for position in piece]
+            decisions = self.agent.evaluate(
+                [traces[row] for row in taken], entropies=self.algorithm.entropy_coef > 0
+            )
+            columns, device = int(batch.mask[taken].sum(1).max()), decisions.logprobs.device
+            yield online_term(
+                decisions,
+                batch.take(taken, columns, device),
+                credit.take(taken, columns, device),
+                weights[list(piece), :columns].to(device),
+                self.algorithm,
+                self.kl.coef,
+                on_policy,
+            )
+        yield from self.extra_terms(self.steps_done)
+
+    def counters(self) -> dict[str, float]:
+        """With the updater's tensors, all that a resume needs: every random choice is a function of these."""
+        return {"draws": self.draws, "kl_coef": self.kl.coef, "kl_error": self.kl.error}
+
+    def restore(self, steps_done: int, counters: dict[str, float]) -> None:
+        self.steps_done, self.draws = steps_done, int(counters["draws"])
+        self.kl = replace(self.kl, coef=counters["kl_coef"], error=counters["kl_error"])
+
+
+def _scored_groups(episodes: Sequence[Episode[Trace]]) -> list[list[Episode[Trace]]]:
+    groups = defaultdict(list)
+    for episode in episodes:
+        if episode.rewards.isfinite().all():
+            groups[episode.group].append(episode)
+    return list(groups.values())
+
+
+def _varied(groups: list[list[Episode[Trace]]]) -> list[list[Episode[Trace]]]:
+    return [group for group in groups if len({episode.rewards.sum().item() for episode in group}) > 1]

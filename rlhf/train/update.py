@@ -1,0 +1,132 @@
+"""The one update step: micro-batches to a gradient, and the gradient to new weights."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rlhf.errors import UserError
+from rlhf.runtime.cluster import Cluster
+
+_SKIPS_IN_A_ROW = 5
+
+
+@dataclass(frozen=True)
+class Term:
+    """A micro-batch's part of the loss, already weighted by global counts, and its parts of some sums."""
+
+    loss: Tensor
+    sums: Mapping[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Part:
+    """Parameters with a learning rate of their own, clipped apart from the rest: the policy, or the critic."""
+
+    parameters: Sequence[nn.Parameter]
+    learning_rate: float
+
+
+def constant(step: int) -> float:
+    return 1.0
+
+
+def linear_decay(steps: int, warmup_share: float = 0.05) -> Callable[[int], float]:
+    """The learning rate's factor at each step from 0: up to 1 in a straight line, then down toward 0."""
+    warmup = int(steps * warmup_share)
+    return lambda step: (
+        (step + 1) / (warmup + 1) if step < warmup else max(steps - step, 0) / (steps - warmup)
+    )
+
+
+class Updater:
+    """Adam on the sum of terms over micro-batches and processes.
+
+    `retry` runs the accumulation, and may run it again with smaller micro-batches if memory runs out.
+    """
+
+    def __init__(
+        self,
+        parts: Sequence[Part],
+        *,
+        schedule: Callable[[int], float] = constant,
+        max_grad_norm: float = 1.0,
+        cluster: Cluster | None = None,
+        retry: Callable[[Callable[[], Any]], Any] = lambda work: work(),
+    ) -> None:
+        self.parts, self.schedule, self.max_grad_norm, self.retry = parts, schedule, max_grad_norm, retry
+        self.cluster = cluster or Cluster()
+        self.parameters = [parameter for part in parts for parameter in part.parameters]
+        self.optimizer = torch.optim.Adam([{"params": part.parameters} for part in parts], fused=True)
+        self.skipped = self._skipped_in_a_row = 0
+
+    def accumulate(self, terms: Callable[[], Iterable[Term]]) -> dict[str, float]:
+        """Leaves the global gradient in the parameters. Returns the global sums, with the `loss`."""
+        totals: dict[str, float] = defaultdict(float)
+        for sums in self.cluster.gather([self.retry(lambda: self._backward(terms()))]):
+            for name, value in sums.items():
+                totals[name] += value
+        for parameter in self.parameters:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+        self.cluster.sum_in_place(_gradients(self.parameters))
+        return totals
+
+    def _backward(self, terms: Iterable[Term]) -> dict[str, float]:
+        self.optimizer.zero_grad()
+        sums: dict[str, Tensor | float] = defaultdict(float)
+        for term in terms:
+            term.loss.backward()
+            for name, value in {"loss": term.loss.detach(), **term.sums}.items():
+                sums[name] = sums[name] + value
+        return {name: float(value) for name, value in sums.items()}
+
+    def apply(self, step: int, loss: float) -> float:
+        """Steps along the gradient, unless it or the loss is not finite. Returns the first part's norm."""
+        norms = [nn.utils.get_total_norm(_gradients(part.parameters), foreach=True) for part in self.parts]
+        if math.isfinite(loss + float(sum(norms))):
+            for part, group, norm in zip(self.parts, self.optimizer.param_groups, norms, strict=True):
+                if norm > self.max_grad_norm:
+                    nn.utils.clip_grads_with_norm_(part.parameters, self.max_grad_norm, norm, foreach=True)
+                group["lr"] = part.learning_rate * self.schedule(step)
+            self.optimizer.step()
+            # The fused step does not mark the weights as changed, and the engine's copies rely on that mark.
+            torch.autograd.graph.increment_version(self.parameters)
+            self._skipped_in_a_row = 0
+        else:
+            self.skipped += 1
+            self._skipped_in_a_row += 1
+            if self._skipped_in_a_row >= _SKIPS_IN_A_ROW:
+                raise UserError(
+                    f"the loss or gradient was not finite {_SKIPS_IN_A_ROW} times in a row, and none reached "
+                    "the weights: lower learning_rate, or set precision to fp32"
+                )
+        self.optimizer.zero_grad()
+        return float(norms[0])
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The trainable weights and Adam's state."""
+        tensors = {}
+        for index, parameter in enumerate(self.parameters):
+            for name, value in {"weight": parameter, **self.optimizer.state.get(parameter, {})}.items():
+                tensors[f"{index}.{name}"] = value.detach()
+        return tensors
+
+    @torch.no_grad()
+    def restore(self, tensors: Mapping[str, Tensor]) -> None:
+        state: dict[int, dict[str, Tensor]] = defaultdict(dict)
+        for key, value in tensors.items():
+            index, name = key.split(".")
+            if name == "weight":
+                self.parameters[int(index)].copy_(value)
+            else:
+                state[int(index)][name] = value.clone()
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
+
+
+def _gradients(parameters: Sequence[nn.Parameter]) -> list[Tensor]:
+    return [parameter.grad for parameter in parameters if parameter.grad is not None]
