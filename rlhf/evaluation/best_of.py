@@ -1,0 +1,50 @@
+"""What drawing n replies and keeping the best would give, estimated without bias from k >= n."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import special, stats
+
+from rlhf.evaluation.estimates import Array, Estimate, mean, ratio, share
+
+
+@dataclass(frozen=True)
+class BestOfN:
+    n: int
+    kl: float  # an upper bound, ln n - (n - 1) / n (Beirami et al., arXiv 2401.01879)
+    reward: Estimate
+    judge: Estimate  # of the reply that the reward picked
+
+
+def best_of_n(rewards: Array, judgements: Array) -> list[BestOfN]:
+    """The curve for n up to k, over the prompts whose k replies [prompts, k] all have a reward."""
+    complete = np.isfinite(rewards).all(axis=1)
+    if not complete.any():
+        return []
+    rewards, judgements = rewards[complete], judgements[complete]
+    below = stats.rankdata(rewards, "min", axis=1) - 1
+    up_to = stats.rankdata(rewards, "max", axis=1)
+    k = rewards.shape[1]
+    curve = []
+    for n in _draws(k):
+        # The chance that the best of n has this reward, split evenly among the replies that tie on it.
+        picked = (special.comb(up_to, n) - special.comb(below, n)) / special.comb(k, n) / (up_to - below)
+        reward, judge = (mean((picked * scores).sum(axis=1)) for scores in (rewards, judgements))
+        curve.append(BestOfN(n, math.log(n) - (n - 1) / n, reward, judge))
+    return curve
+
+
+def pass_at_k(passed: Array) -> dict[int, Estimate]:
+    """The chance that one of k replies passes, 1 - C(failed, k) / C(scored, k), from 0s and 1s.
+
+    A prompt with fewer than k scored replies is left out at that k.
+    """
+    failed, scored = (passed == 0).sum(axis=1), np.isfinite(passed).sum(axis=1)
+    return {
+        k: share(1 - ratio(special.comb(failed, k), special.comb(scored, k))) for k in _draws(passed.shape[1])
+    }
+
+
+def _draws(most: int) -> list[int]:
+    return sorted({2**power for power in range(most.bit_length())} | {most})

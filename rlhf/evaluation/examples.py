@@ -1,0 +1,51 @@
+"""The replies that the report shows side by side."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from rlhf.evaluation.estimates import Array, by_prompt
+from rlhf.evaluation.samples import Candidate, Sample
+
+SHOWN = 3
+
+
+@dataclass(frozen=True)
+class Example:
+    prompt: str
+    gain: float  # in the prompt's mean score
+    reference: Sample
+    model: Sample
+
+
+@dataclass(frozen=True)
+class Examples:
+    """The extremes mislead on their own, so `unselected` holds prompts chosen without regard to scores."""
+
+    unselected: list[Example]
+    gains: list[Example]
+    losses: list[Example]
+
+
+def pick_examples(prompts: Sequence[str], reference: Candidate, model: Candidate, judged: bool) -> Examples:
+    before, after = (side.judgements if judged else side.rewards for side in (reference, model))
+    gains = by_prompt(after) - by_prompt(before)
+
+    def typical(row: int) -> Example:
+        theirs, ours = reference.samples[row][_central(before[row])], model.samples[row][_central(after[row])]
+        return Example(prompts[row], float(gains[row]), theirs, ours)
+
+    spread = np.unique(np.linspace(0, len(prompts) - 1, SHOWN).astype(int))
+    return Examples(
+        unselected=[
+            Example(prompts[row], float(gains[row]), reference.samples[row][0], model.samples[row][0])
+            for row in spread
+        ],
+        gains=[typical(row) for row in np.argsort(-gains)[:SHOWN] if gains[row] > 0],
+        losses=[typical(row) for row in np.argsort(gains)[:SHOWN] if gains[row] < 0],
+    )
+
+
+def _central(scores: Array) -> int:
+    return int(np.nanargmin(np.abs(scores - np.nanmean(scores))))

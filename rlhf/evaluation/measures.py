@@ -1,0 +1,134 @@
+"""Every figure of the report: those of one model alone, and those of a model against the reference."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from rlhf.evaluation import degeneration
+from rlhf.evaluation.best_of import pass_at_k
+from rlhf.evaluation.estimates import Array, Estimate, by_prompt, is_pass_fail, mean, mean_score, share
+from rlhf.evaluation.samples import Candidate
+from rlhf.evaluation.wins import Contest, contest
+
+
+@dataclass(frozen=True)
+class Profile:
+    """One model's figures. The names are those of report.json."""
+
+    name: str
+    samples: int
+    reward: Estimate
+    judge: Estimate
+    kl: Estimate
+    length: Estimate
+    stopped: Estimate
+    repetition: Estimate
+    diversity: Estimate
+    duplicates: float
+    fluency: float
+    perplexity: float
+    missing_rewards: int
+    missing_judgements: int
+    components: dict[str, Estimate]
+    pass_at_k: dict[str, dict[int, Estimate]]
+
+
+@dataclass(frozen=True)
+class Measured:
+    """A profile, with the per-prompt values that paired comparisons need."""
+
+    candidate: Candidate
+    profile: Profile
+    repetition: Array
+    diversity: Array
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """A model against the reference. Changes are paired by prompt."""
+
+    model: Profile
+    reference: Profile
+    by_reward: Contest
+    by_judge: Contest | None
+    judge_is_reward: bool
+    pass_fail: bool  # the reward is a check, not a learned score
+    length_change: Estimate
+    repetition_change: Estimate
+    diversity_change: Estimate
+
+    @property
+    def decisive(self) -> Contest:
+        return self.by_judge or self.by_reward
+
+    @property
+    def scorer(self) -> str:
+        return "judge" if self.by_judge else "reward"
+
+
+def measure(prompts: Sequence[str], candidates: Sequence[Candidate]) -> list[Measured]:
+    """Measure models together, since a score counts as pass or fail only if it is so for all of them."""
+    scores = [{**candidate.components, "reward": candidate.rewards} for candidate in candidates]
+    checks = {
+        name
+        for name in set().union(*scores)
+        if is_pass_fail(np.concatenate([tables[name].ravel() for tables in scores if name in tables]))
+    }
+    return [
+        _measure(prompts, candidate, {name: table for name, table in tables.items() if name in checks})
+        for candidate, tables in zip(candidates, scores, strict=True)
+    ]
+
+
+def contrast(model: Measured, reference: Measured) -> Comparison:
+    ours, theirs = model.candidate, reference.candidate
+    lengths = ours.lengths, theirs.lengths
+    rewards, judgements = (ours.rewards, theirs.rewards), (ours.judgements, theirs.judgements)
+    return Comparison(
+        model=model.profile,
+        reference=reference.profile,
+        by_reward=contest(*rewards, *lengths),
+        by_judge=contest(*judgements, *lengths) if _is_judged(ours) else None,
+        judge_is_reward=np.allclose(np.hstack(rewards), np.hstack(judgements), equal_nan=True),
+        pass_fail="reward" in model.profile.pass_at_k,
+        length_change=mean(by_prompt(lengths[0]) - by_prompt(lengths[1])),
+        repetition_change=mean(model.repetition - reference.repetition),
+        diversity_change=mean(model.diversity - reference.diversity),
+    )
+
+
+def _measure(prompts: Sequence[str], candidate: Candidate, checks: dict[str, Array]) -> Measured:
+    texts, rewards, judgements = candidate.texts, candidate.rewards, candidate.judgements
+    repetition = by_prompt(candidate.table(lambda sample: degeneration.repetition(sample.text)))
+    diversity = degeneration.diversity(texts)
+    profile = Profile(
+        name=candidate.name,
+        samples=rewards.size,
+        reward=mean_score(rewards),
+        judge=mean_score(judgements),
+        kl=_mean_size(candidate.table(lambda sample: sample.kl)),
+        length=_mean_size(candidate.lengths),
+        stopped=share(by_prompt(candidate.table(lambda sample: sample.stopped))),
+        repetition=share(repetition),
+        diversity=share(diversity),
+        duplicates=degeneration.duplicates(prompts, texts),
+        fluency=float(candidate.fluency),
+        perplexity=math.nan if candidate.perplexity is None else float(candidate.perplexity),
+        missing_rewards=int(np.isnan(rewards).sum()),
+        missing_judgements=int(np.isnan(judgements).sum()) if _is_judged(candidate) else 0,
+        components={name: mean_score(table) for name, table in candidate.components.items()},
+        pass_at_k={name: pass_at_k(table) for name, table in checks.items()},
+    )
+    return Measured(candidate, profile, repetition, diversity)
+
+
+def _mean_size(table: Array) -> Estimate:
+    """The mean of something that cannot be negative."""
+    estimate = mean(by_prompt(table))
+    return replace(estimate, low=0.0) if estimate.low < 0 <= estimate.value else estimate
+
+
+def _is_judged(candidate: Candidate) -> bool:
+    return any(sample.judge is not None for group in candidate.samples for sample in group)

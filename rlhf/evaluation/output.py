@@ -1,0 +1,65 @@
+"""A report's two files: a page on which any text stays text, and strict JSON."""
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import is_dataclass
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from rlhf.evaluation.estimates import Estimate
+from rlhf.evaluation.table import cell
+
+# Control codes drive terminals, direction overrides reorder what follows, and lone surrogates cannot be saved.
+UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+MAX_CHARACTERS_SHOWN = 4000
+
+
+def printable(text: str) -> str:
+    """The text, with whatever is not for display spelled out as an escape sequence."""
+    return UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def plain(value: Any) -> Any:
+    """The value in JSON's types, with null for whatever was not measured."""
+    if isinstance(value, Estimate) and not value:
+        return None
+    if is_dataclass(value):
+        return plain(vars(value))
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, np.generic):
+        return plain(value.item())
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def render(template: str, **context: Any) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("rlhf.evaluation"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(cell=cell, abridge=_abridge)
+    return printable(environment.get_template(template).render(context))
+
+
+def write(folder: Path, page: str, figures: Mapping[str, Any]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "report.html").write_text(page, encoding="utf-8")
+    (folder / "report.json").write_text(
+        json.dumps(figures, indent=2, allow_nan=False) + "\n", encoding="utf-8"
+    )
+
+
+def _abridge(text: str) -> str:
+    # Both ends are kept: a prompt's question and a reply's breakdown both tend to come last.
+    half, excess = MAX_CHARACTERS_SHOWN // 2, len(text) - MAX_CHARACTERS_SHOWN
+    return f"{text[:half]}\n[… {excess:,} characters left out …]\n{text[-half:]}" if excess > 0 else text

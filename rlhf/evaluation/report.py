@@ -1,0 +1,119 @@
+"""The before-and-after report: models against their reference on held-out prompts."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console, ConsoleOptions, RenderResult
+
+from rlhf.errors import UserError
+from rlhf.evaluation import output, plots, terminal
+from rlhf.evaluation.best_of import BestOfN, best_of_n
+from rlhf.evaluation.examples import Examples, pick_examples
+from rlhf.evaluation.measures import Comparison, Profile, contrast, measure
+from rlhf.evaluation.samples import Candidate
+from rlhf.evaluation.table import figures
+from rlhf.evaluation.verdict import Verdict, decide
+
+
+@dataclass(frozen=True)
+class Result:
+    """What the report says of one model."""
+
+    candidate: Candidate
+    comparison: Comparison
+    verdict: Verdict
+    examples: Examples
+
+    def to_json(self) -> dict[str, Any]:
+        comparison, by_judge = self.comparison, self.comparison.by_judge
+        return output.plain(
+            {
+                "verdict": self.verdict.label,
+                "worse": self.verdict.worse,
+                "reasons": self.verdict.reasons,
+                "flags": [finding.check for finding in self.verdict.findings if finding.weight == "gaming"],
+                "win_rate": comparison.decisive.win_rate,
+                "win_rate_by": comparison.scorer,
+                "length_controlled_win_rate": comparison.decisive.controlled,
+                "length_overlap": comparison.decisive.overlap,
+                "reward_win_rate": comparison.by_reward.win_rate,
+                "reward_gain": comparison.by_reward.gain,
+                "judge_gain": by_judge.gain if by_judge else None,
+                **vars(comparison.model),
+                "examples": self.examples,
+            }
+        )
+
+
+@dataclass(frozen=True)
+class Report:
+    prompts: int
+    reference: Candidate
+    baseline: Profile  # the reference's figures
+    results: Sequence[Result]
+    best_of_n: Sequence[BestOfN]
+    notes: Mapping[str, str]
+
+    @property
+    def verdict(self) -> str:
+        """The first model's."""
+        return self.results[0].verdict.label
+
+    def to_json(self) -> dict[str, Any]:
+        """The first model's figures at the top level, then the reference's and every model's."""
+        models = [result.to_json() for result in self.results]
+        return {
+            "format": 1,
+            **{key: value for key, value in models[0].items() if key != "examples"},
+            "prompts": self.prompts,
+            "reference": output.plain(self.baseline),
+            "models": models,
+            "best_of_n": output.plain(self.best_of_n),
+            "notes": output.plain(self.notes),
+        }
+
+    def write(self, folder: Path) -> None:
+        """Write report.html and report.json."""
+        comparisons = [result.comparison for result in self.results]
+        models = [result.candidate for result in self.results]
+        page = output.render(
+            "report.html",
+            report=self,
+            rows=figures(comparisons),
+            colours=plots.model_colours(len(models)),
+            tradeoffs=plots.tradeoffs(self.reference, models, comparisons, self.best_of_n),
+            curves=plots.training_curves(models),
+        )
+        output.write(folder, page, self.to_json())
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        names = [result.candidate.name for result in self.results]
+        rows = [row for row in figures([result.comparison for result in self.results]) if row.headline]
+        yield terminal.table(["reference", *names], rows)
+        for name, result in zip(names, self.results, strict=True):
+            verdict = result.verdict
+            yield terminal.conclusion(f"{name}: {verdict.headline}", verdict.tone, verdict.reasons)
+
+
+def compare(
+    prompts: Sequence[str], reference: Candidate, models: Sequence[Candidate], notes: Mapping[str, str]
+) -> Report:
+    """Compare each model with the reference. `notes` say where the figures came from, and are shown as given."""
+    if not prompts or not models:
+        raise UserError("An evaluation needs at least one prompt and one model.")
+    for candidate in (reference, *models):
+        counts = {len(group) for group in candidate.samples}
+        if len(candidate.samples) != len(prompts) or len(counts) != 1 or 0 in counts:
+            raise ValueError(
+                f"{candidate.name} needs equally many samples for each of {len(prompts)} prompts"
+            )
+    baseline, *measured = measure(prompts, [reference, *models])
+    results = []
+    for model in measured:
+        comparison = contrast(model, baseline)
+        examples = pick_examples(prompts, reference, model.candidate, judged=comparison.by_judge is not None)
+        results.append(Result(model.candidate, comparison, decide(comparison, len(prompts)), examples))
+    curve = best_of_n(reference.rewards, reference.judgements)
+    return Report(len(prompts), reference, baseline.profile, results, curve, dict(notes))

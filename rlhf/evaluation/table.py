@@ -1,0 +1,108 @@
+"""The table of figures, worded once for the page and the terminal."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from rlhf.evaluation.estimates import UNKNOWN, Estimate
+from rlhf.evaluation.measures import Comparison, Profile
+
+
+@dataclass(frozen=True)
+class Cell:
+    value: str
+    interval: str = ""
+
+
+@dataclass(frozen=True)
+class Row:
+    label: str
+    meaning: str
+    cells: list[Cell]
+    headline: bool = False  # shown in the terminal too
+
+
+def cell(figure: Estimate | float, spec: str) -> Cell:
+    if not isinstance(figure, Estimate):
+        return Cell(f"{figure:{spec}}" if math.isfinite(figure) else "–")
+    if not figure.low < figure.high:
+        return cell(figure.value, spec)
+    return Cell(f"{figure.value:{spec}}", f"{figure.low:{spec}} to {figure.high:{spec}}")
+
+
+def figures(comparisons: Sequence[Comparison]) -> list[Row]:
+    """A column for the reference, then one a model. A row in which nothing was measured is left out."""
+    rows = [*_contests(comparisons), *_profiles([comparisons[0].reference, *(c.model for c in comparisons)])]
+    return [row for row in rows if any(each.value not in ("", "–") for each in row.cells)]
+
+
+def _contests(comparisons: Sequence[Comparison]) -> list[Row]:
+    def row(label: str, meaning: str, show: Callable[[Comparison], Cell], headline: bool = True) -> Row:
+        return Row(label, meaning, [Cell(""), *map(show, comparisons)], headline)
+
+    def controlled(comparison: Comparison) -> Cell:
+        contest = comparison.decisive
+        unmatched = contest.win_rate and not contest.controlled
+        return Cell("too little overlap") if unmatched else cell(contest.controlled, ".1%")
+
+    scorer = comparisons[0].scorer
+    rows = [
+        row(
+            f"Win rate, by the {scorer}",
+            "Ties count half; 50% is no change",
+            lambda c: cell(c.decisive.win_rate, ".1%"),
+        ),
+        row("Controlled for length", "With longer and shorter replies balanced", controlled),
+    ]
+    if scorer == "judge":
+        rows.append(
+            row(
+                "Win rate, by the reward",
+                "Far above the judge's is a warning",
+                lambda c: cell(c.by_reward.win_rate, ".1%"),
+            )
+        )
+    return rows
+
+
+def _profiles(profiles: Sequence[Profile]) -> list[Row]:
+    def row(label: str, meaning: str, field: str, spec: str, headline: bool = False) -> Row:
+        return Row(label, meaning, [cell(getattr(profile, field), spec) for profile in profiles], headline)
+
+    components = [
+        Row(
+            f"Reward: {name}",
+            "One of its parts",
+            [cell(p.components.get(name, UNKNOWN), ".3f") for p in profiles],
+        )
+        for name in profiles[-1].components
+    ]
+    passes = [
+        Row(
+            f"pass@{k}" if name == "reward" else f"pass@{k}: {name}",
+            "A single reply passes" if k == 1 else f"At least one of {k} replies passes",
+            [cell(p.pass_at_k.get(name, {}).get(k, UNKNOWN), ".1%") for p in profiles],
+            headline=k in (1, max(curve)),
+        )
+        for name, curve in profiles[-1].pass_at_k.items()
+        for k in curve
+    ]
+    return [
+        row("Judge", "A score that training did not optimise", "judge", ".3f", headline=True),
+        row("Reward", "The score that training optimised", "reward", ".3f", headline=True),
+        *(components if len(components) > 1 else []),
+        *passes,
+        row("KL, nats a reply", "How far the model moved from the reference", "kl", ".2f", headline=True),
+        row("Length, tokens", "Of a reply", "length", ".1f", headline=True),
+        row("Replies that stop", "The rest were cut at the token limit", "stopped", ".1%"),
+        row("Repetition", "Text that repeats earlier text of its reply", "repetition", ".1%"),
+        row("Diversity", "Text that replies to two prompts do not share", "diversity", ".1%"),
+        row("Duplicates", "Replies also given to another prompt", "duplicates", ".1%"),
+        row(
+            "Surprise, nats a token",
+            "Of the reference at the replies; lower is more fluent",
+            "fluency",
+            ".2f",
+        ),
+        row("Perplexity", "On held-out text", "perplexity", ".1f"),
+    ]

@@ -1,0 +1,30 @@
+"""The short summary in the terminal. Every string goes through `Text`, so none is read as markup."""
+
+from collections.abc import Sequence
+
+from rich import box
+from rich.console import Group
+from rich.table import Table
+from rich.text import Text
+
+from rlhf.evaluation.output import printable
+from rlhf.evaluation.table import Row
+
+STYLES = {"good": "bold green", "unsure": "bold yellow", "bad": "bold red"}
+
+
+def table(columns: Sequence[str], rows: Sequence[Row]) -> Table:
+    grid = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for name in ("", *columns):
+        grid.add_column(Text(printable(name)), overflow="fold")
+    for row in rows:
+        cells = (Text.assemble(c.value, (f" ({c.interval})" if c.interval else "", "dim")) for c in row.cells)
+        grid.add_row(Text(printable(row.label)), *cells)
+    return grid
+
+
+def conclusion(headline: str, tone: str, reasons: Sequence[str]) -> Group:
+    bullets = Table.grid(padding=(0, 1))
+    for reason in reasons:
+        bullets.add_row(" -", Text(printable(reason)))
+    return Group(Text(printable(headline), STYLES[tone]), bullets)
