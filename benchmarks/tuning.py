@@ -1,0 +1,55 @@
+"""The fastest settings found for TRL. They change how it computes a step, never what it computes."""
+
+from dataclasses import dataclass, replace
+
+from job import Job
+
+
+@dataclass(frozen=True)
+class Tuning:
+    micro_batch: int = 4
+    """Rows or pairs in a forward pass; 0 takes the whole step at once."""
+    autocast: bool = False
+    """In bf16, keep fp32 weights under autocast, in place of bf16 weights."""
+    grouping: str = "random"
+    """The trainer's `train_sampling_strategy`."""
+    padding_free: bool = False
+    pad_to_multiple_of: int | None = None
+    """TRL's default of 128 suits GPU kernels; on a CPU it only adds tokens."""
+    head_chunk: int | None = 2048
+    """Vocabulary entries in a tile of TRL's fused head. Its own value overflows a CPU's cache."""
+    cache: str | None = None
+    """The `cache_implementation` of `generate`."""
+    continuous_batching: bool = False
+    attention: str = "sdpa"
+    optimizer: str = "adamw_torch_fused"
+    compile: bool = False
+    keep_freed_memory: bool = True
+    """Stop glibc from handing each large tensor back to the kernel, only to fault it in again."""
+
+    def environment(self) -> dict[str, str]:
+        names = ("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_") if self.keep_freed_memory else ()
+        return dict.fromkeys(names, str(2**32))
+
+
+BY_LENGTH = "group_by_length"
+CPU = {
+    ("grpo", "fp32"): Tuning(micro_batch=4),
+    ("grpo", "bf16"): Tuning(micro_batch=4),
+    ("ppo", "fp32"): Tuning(micro_batch=4),
+    ("ppo", "bf16"): Tuning(micro_batch=4),
+    ("reward", "fp32"): Tuning(micro_batch=2, grouping=BY_LENGTH),
+    ("reward", "bf16"): Tuning(micro_batch=2, grouping=BY_LENGTH),
+    ("dpo", "fp32"): Tuning(micro_batch=2, grouping=BY_LENGTH),
+    ("dpo", "bf16"): Tuning(micro_batch=2, grouping=BY_LENGTH),
+    ("sft", "fp32"): Tuning(micro_batch=2, grouping=BY_LENGTH),
+    ("sft", "bf16"): Tuning(micro_batch=2, grouping=BY_LENGTH),
+    ("sample", "fp32"): Tuning(),
+    ("sample", "bf16"): Tuning(),
+}
+
+
+def tuned(job: Job, device: str) -> Tuning:
+    """The settings for `job`. Those for CUDA are a starting point that has not been measured."""
+    tuning = CPU[job.command, job.precision]
+    return tuning if device == "cpu" else replace(tuning, micro_batch=0, head_chunk=None)
