@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 Message = dict[str, Any]
 Content = str | list[Message]
 """Raw text, or the turns of a conversation."""
 
 Ids = tuple[int, ...]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +18,16 @@ class Prompt:
 
     content: Content
     columns: Mapping[str, Any] = field(default_factory=dict)
+    origin: Content | None = field(default=None, compare=False, repr=False)
+    """The content before it was shortened, so that a length limit cannot move it across a split."""
+
+
+@dataclass(frozen=True, slots=True)
+class Demonstration:
+    """A prompt and what should follow. In a reply of several turns, each of the assistant's is a target."""
+
+    prompt: Prompt
+    reply: Content
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +62,7 @@ class Transcript:
 
     ids: Ids
     spans: tuple[tuple[int, int], ...]
+    origin: Demonstration | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,3 +71,16 @@ class EncodedComparison:
 
     comparison: Comparison
     transcripts: tuple[Transcript, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Encoded(Generic[T]):
+    """What was kept, how many were dropped for each reason, and how many of the kept were shortened."""
+
+    items: list[T]
+    dropped: dict[str, int]
+    shortened: int
+
+
+class Unusable(Exception):
+    """A well-formed example that cannot be trained on. The message is the reason that it is counted under."""

@@ -1,0 +1,40 @@
+"""Users' files become typed examples, and examples become token ids."""
+
+from rlhf.data.codec import Codec
+from rlhf.data.dataset import Data, load
+from rlhf.data.examples import (
+    Comparison,
+    Content,
+    Demonstration,
+    Encoded,
+    EncodedComparison,
+    EncodedPrompt,
+    Ids,
+    Message,
+    Pair,
+    Prompt,
+    Transcript,
+)
+from rlhf.data.inspection import Inspection, inspect
+from rlhf.data.splits import is_held_out, split
+
+__all__ = [
+    "Codec",
+    "Comparison",
+    "Content",
+    "Data",
+    "Demonstration",
+    "Encoded",
+    "EncodedComparison",
+    "EncodedPrompt",
+    "Ids",
+    "Inspection",
+    "Message",
+    "Pair",
+    "Prompt",
+    "Transcript",
+    "inspect",
+    "is_held_out",
+    "load",
+    "split",
+]

@@ -1,0 +1,299 @@
+"""The one place where examples become token ids, within a limit on length."""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from rlhf.data.examples import (
+    Comparison,
+    Content,
+    Demonstration,
+    Encoded,
+    EncodedComparison,
+    EncodedPrompt,
+    Ids,
+    Pair,
+    Prompt,
+    Transcript,
+    Unusable,
+)
+from rlhf.data.formats import Format, TextFormat
+from rlhf.data.turns import (
+    as_turns,
+    is_blank,
+    reply_positions,
+    shared_opening,
+    shorten,
+    shortenings,
+    text_of,
+    without_first_characters,
+)
+from rlhf.errors import UserError
+
+S = TypeVar("S")
+T = TypeVar("T")
+Purpose = Literal["policy", "reward"]
+TOO_LONG = "too long"
+
+
+class Codec:
+    """Turns text into one model's ids and back.
+
+    `format` says what a string prompt is: a user's turn ("chat"), text to continue ("raw"), or the
+    first if the tokenizer has a chat template ("auto"). `stop_ids` are those that the model declares.
+    `chat_template` is a .jinja file or a model to borrow from, and may add tokens to the tokenizer.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        *,
+        format: Format = "auto",
+        stop_ids: Iterable[int] = (),
+        chat_template: str | None = None,
+    ) -> None:
+        self._text = TextFormat(tokenizer, format, stop_ids, chat_template)
+        self.tokenizer = tokenizer
+        self.stop_ids: frozenset[int] = self._text.stop_ids
+        self.fresh_ids: Ids = self._text.fresh_ids
+        """The template's control tokens, if the model has probably never learned them."""
+
+    def encode_prompts(self, prompts: Sequence[Prompt], max_tokens: int) -> Encoded[EncodedPrompt]:
+        def encode(prompt: Prompt) -> tuple[list[EncodedPrompt], bool]:
+            if is_blank(prompt.content):
+                raise Unusable("empty prompt")
+            kept, ids = _fit(prompt.content, lambda content: self._text.prompt(content)[1], len, max_tokens)
+            if not ids:
+                raise Unusable("empty prompt")
+            return [EncodedPrompt(_as_kept(prompt, kept), ids)], kept is not prompt.content
+
+        return _encode_each(prompts, encode)
+
+    def encode_demonstrations(self, demos: Sequence[Demonstration], max_tokens: int) -> Encoded[Transcript]:
+        """Each reply follows exactly the ids that would prompt it, so a row can give several transcripts."""
+
+        def encode(demo: Demonstration) -> tuple[list[Transcript], bool]:
+            if demo.prompt.content:
+                transcripts, shortened = self._transcripts(demo.prompt.content, demo.reply, max_tokens)
+            else:
+                ids = self._text.tokens.opened(self._text.reply("", demo.reply, chat=False))
+                if len(ids[:max_tokens]) < 2:
+                    raise Unusable("no reply")
+                transcripts = [Transcript(ids[:max_tokens], ((1, min(len(ids), max_tokens)),))]
+                shortened = len(ids) > max_tokens
+            return [Transcript(each.ids, each.spans, demo) for each in transcripts], shortened
+
+        return _encode_each(demos, encode)
+
+    def encode_comparisons(
+        self, comparisons: Sequence[Comparison], max_tokens: int, *, purpose: Purpose
+    ) -> Encoded[EncodedComparison]:
+        """All answers to a prompt keep the same history. `dropped` and `shortened` count pairs."""
+        sides = self._policy_sides if purpose == "policy" else self._reward_sides
+        items, shortened = [], 0
+        dropped: Counter[str] = Counter()
+        for comparison in comparisons:
+            try:
+                kept, encoded = _fit_answers(comparison, sides, max_tokens)
+            except Unusable as reason:
+                dropped[str(reason)] += len(comparison.pairs)
+                continue
+            if item := _usable_pairs(comparison, kept, encoded, dropped):
+                items.append(item)
+                shortened += len(item.comparison.pairs) * (kept is not comparison.prompt.content)
+        return Encoded(items, dict(dropped), shortened)
+
+    def scoring_ids(
+        self, prompts: Sequence[Content], replies: Sequence[Content], max_tokens: int
+    ) -> Encoded[Ids]:
+        """What a reward model reads. Nothing is dropped, and the end of the reply is always kept."""
+        try:
+            rows = [self._scored(*row, max_tokens) for row in zip(prompts, replies, strict=True)]
+        except Unusable as reason:
+            raise UserError(f"The reward model cannot read a conversation, {reason}") from None
+        return Encoded([ids for ids, _ in rows], {}, sum(shortened for _, shortened in rows))
+
+    def reply_text(self, ids: Sequence[int]) -> str:
+        """The text of sampled ids up to the stop token, with the space that joins it to a raw prompt."""
+        return self._text.reply_text(ids)
+
+    def save(self, folder: str | Path) -> None:
+        """Write the tokenizer with its template and format, from which an equal codec is made."""
+        self._text.save(Path(folder))
+
+    def _transcripts(
+        self, prompt: Content, reply: Content, max_tokens: float
+    ) -> tuple[list[Transcript], bool]:
+        chat = self._text.is_chat(prompt, reply)
+        turns = as_turns(reply, "assistant")
+        targets = [
+            i for i in reply_positions(turns) if turns[i].get("weight") != 0 and not is_blank([turns[i]])
+        ]
+        transcripts: list[Transcript] = []
+        shortened = False
+        for index in targets:
+
+            def encode(context: Content, turn: Content = turns[index : index + 1]) -> Transcript:
+                text, ids = self._text.prompt(context)
+                return _joined(ids or self._text.start, self._text.reply(text, turn, chat=chat))
+
+            context = as_turns(prompt, "user") + turns[:index] if chat else prompt
+            try:
+                kept, new = _fit(context, encode, lambda transcript: len(transcript.ids), max_tokens)
+            except Unusable as reason:
+                if str(reason) != TOO_LONG:
+                    raise
+                shortened = True
+                continue
+            shortened |= kept is not context
+            if transcripts and _extends(new, transcripts[-1]):
+                new = Transcript(new.ids, transcripts.pop().spans + new.spans)
+            transcripts.append(new)
+        if not transcripts:
+            raise Unusable(TOO_LONG if targets else "no reply")
+        return transcripts, shortened
+
+    def _policy_sides(self, prompt: Content, answers: Sequence[Content]) -> list[Transcript | str]:
+        chat = self._text.is_chat(prompt)
+        if prompt:
+            text, ids = self._text.prompt(prompt)
+        else:
+            text = shared_opening(answers)
+            ids = self._text.tokens.opened(self._text.tokens.encode([text])[0])
+            answers = [text_of(answer)[len(text) :] for answer in answers]
+
+        def side(answer: Content) -> Transcript | str:
+            try:
+                if isinstance(answer, str):
+                    return _joined(ids or self._text.start, self._text.reply(text, answer, chat=chat))
+                transcripts, _ = self._transcripts(prompt, answer, float("inf"))
+            except Unusable as reason:
+                return str(reason)
+            return transcripts[0] if len(transcripts) == 1 else "the template rewrites turns of the answer"
+
+        return [side(answer) for answer in answers]
+
+    def _reward_sides(self, prompt: Content, answers: Sequence[Content]) -> list[Transcript | str]:
+        start = len(self._text.prompt(prompt)[1])
+        rows = self._text.scored(prompt, answers)
+        return [Transcript(ids, ((max(1, min(start, len(ids) - 1)), len(ids)),)) for ids in rows]
+
+    def _scored(self, prompt: Content, reply: Content, max_tokens: int) -> tuple[Ids, bool]:
+        def encode(content: Content) -> Ids:
+            return self._text.scored(content, [reply])[0]
+
+        try:
+            kept, ids = _fit(prompt, encode, len, max_tokens)
+            return ids, kept is not prompt
+        except Unusable as reason:
+            if str(reason) != TOO_LONG:
+                raise
+        kept = shorten(prompt, shortenings(prompt)[-1])
+        if self._text.is_chat(kept, reply):  # cut the text and not the ids, so the render stays valid
+            turns = as_turns(kept, "user")
+            cuts = range(len(text_of(turns)))
+            cut = bisect_left(
+                cuts, True, key=lambda n: len(encode(without_first_characters(turns, n))) <= max_tokens
+            )
+            kept = without_first_characters(turns, cut)
+        ids = encode(kept)
+        if len(ids) > max_tokens:
+            opening = self._text.tokens.opening[: max_tokens - 1]
+            ids = opening + ids[len(opening) - max_tokens :]
+        return ids, True
+
+
+def _encode_each(examples: Sequence[S], encode: Callable[[S], tuple[list[T], bool]]) -> Encoded[T]:
+    items: list[T] = []
+    dropped: Counter[str] = Counter()
+    shortened = 0
+    for example in examples:
+        try:
+            encoded, was_shortened = encode(example)
+        except Unusable as reason:
+            dropped[str(reason)] += 1
+        else:
+            items += encoded
+            shortened += was_shortened
+    return Encoded(items, dict(dropped), shortened)
+
+
+def _fit(
+    prompt: Content, encode: Callable[[Content], T], length: Callable[[T], int], max_tokens: float
+) -> tuple[Content, T]:
+    """The longest history whose encoding fits, and that encoding."""
+    if length(encoded := encode(prompt)) <= max_tokens:
+        return prompt, encoded
+    starts = shortenings(prompt)[1:]
+    index = bisect_left(starts, True, key=lambda start: length(encode(shorten(prompt, start))) <= max_tokens)
+    if index == len(starts):
+        raise Unusable(TOO_LONG)
+    kept = shorten(prompt, starts[index])
+    return kept, encode(kept)
+
+
+def _fit_answers(
+    comparison: Comparison,
+    sides: Callable[[Content, Sequence[Content]], list[Transcript | str]],
+    max_tokens: int,
+) -> tuple[Content, list[Transcript | str]]:
+    """One history for all answers. An answer that fits after no history does not shorten the others'."""
+    prompt, answers = comparison.prompt.content, comparison.answers
+
+    def fitting(content: Content) -> list[Transcript | str]:
+        encoded = sides(content, answers)
+        return [
+            side if isinstance(side, str) or len(side.ids) <= max_tokens else TOO_LONG for side in encoded
+        ]
+
+    encoded, shortest = fitting(prompt), shortenings(prompt)[-1]
+    if TOO_LONG not in encoded or not shortest:
+        return prompt, encoded
+    hopeless = fitting(shorten(prompt, shortest)).count(TOO_LONG)
+    return _fit(prompt, fitting, lambda encoded: encoded.count(TOO_LONG), hopeless)
+
+
+def _usable_pairs(
+    comparison: Comparison, kept: Content, sides: list[Transcript | str], dropped: Counter[str]
+) -> EncodedComparison | None:
+    pairs = []
+    transcripts: dict[int, Transcript] = {}
+    for pair in comparison.pairs:
+        chosen, rejected = sides[pair.chosen], sides[pair.rejected]
+        if isinstance(chosen, str):
+            dropped[chosen] += 1
+        elif isinstance(rejected, str):
+            dropped[rejected] += 1
+        elif chosen.ids == rejected.ids:
+            dropped["identical sides as tokens"] += 1
+        else:
+            pairs.append(pair)
+            transcripts |= {pair.chosen: chosen, pair.rejected: rejected}
+    if not pairs:
+        return None
+    position = {old: new for new, old in enumerate(sorted(transcripts))}
+    usable = Comparison(
+        _as_kept(comparison.prompt, kept),
+        tuple(comparison.answers[old] for old in position),
+        tuple(Pair(position[pair.chosen], position[pair.rejected], pair.margin) for pair in pairs),
+    )
+    return EncodedComparison(usable, tuple(transcripts[old] for old in position))
+
+
+def _as_kept(prompt: Prompt, kept: Content) -> Prompt:
+    return (
+        prompt
+        if kept is prompt.content
+        else replace(prompt, content=kept, origin=prompt.origin or prompt.content)
+    )
+
+
+def _joined(prompt: Ids, reply: Ids) -> Transcript:
+    return Transcript(prompt + reply, ((len(prompt), len(prompt) + len(reply)),))
+
+
+def _extends(new: Transcript, old: Transcript) -> bool:
+    return len(old.ids) <= new.spans[0][0] and new.ids[: len(old.ids)] == old.ids

@@ -1,0 +1,192 @@
+"""Conversations to text, through the model's chat template, a borrowed one or the built-in one."""
+
+import json
+import re
+from functools import cached_property
+from itertools import takewhile
+from os.path import commonprefix
+from pathlib import Path
+from typing import Any
+
+from rlhf.data.examples import Ids, Message, Unusable
+from rlhf.data.tokens import Tokens
+from rlhf.errors import UserError
+
+_BUILT_IN = """\
+{{- OPENING -}}
+{%- for message in messages -%}
+    {{- ('' if loop.first else '\\n\\n') + message['role'] | capitalize + ':' -}}
+    {{- ('' if message['content'].startswith(' ') else ' ') + message['content'] -}}
+    {{- CLOSING if message['role'] == 'assistant' else '' -}}
+{%- endfor -%}
+{{- '\\n\\nAssistant:' if add_generation_prompt else '' -}}
+"""
+_CONTROL_TOKEN = re.compile(r"<[|｜][^\s<>'\"]+[|｜]>|<(?:start|end)_of_turn>")
+_EMPTY_THOUGHT = re.compile(r"\A\s*<think>\s*</think>\s*")
+_QUESTION: Message = {"role": "user", "content": "probe-question"}
+_ANSWER: Message = {"role": "assistant", "content": "probe-answer"}
+
+
+def built_in_template(tokens: Tokens) -> str:
+    """A plain-text template that needs no new tokens. For an encoder, [CLS] and [SEP] stand in."""
+    closing = tokens.spell(tokens.closing) or tokens.tokenizer.eos_token or ""
+    opening = tokens.spell(tokens.opening)
+    return _BUILT_IN.replace("OPENING", repr(opening)).replace("CLOSING", repr(closing))
+
+
+def borrow_template(tokenizer: Any, source: str) -> None:
+    """Give the tokenizer the template of a .jinja file or of another model, and its control tokens."""
+    from transformers import AddedToken, AutoTokenizer
+
+    try:
+        if source.endswith((".jinja", ".j2")) or Path(source).is_file():
+            template = Path(source).read_text(encoding="utf-8-sig")
+            names = dict.fromkeys(_CONTROL_TOKEN.findall(template))
+            control = [AddedToken(name, special=True, normalized=False) for name in names]
+        else:
+            lender = AutoTokenizer.from_pretrained(source)
+            template = lender.get_chat_template()
+            control = [token for token in lender.added_tokens_decoder.values() if token.content in template]
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot take a chat template from {source}: {error}") from None
+    known = tokenizer.get_added_vocab()
+    tokenizer.add_tokens([token for token in control if token.content not in known])
+    tokenizer.chat_template = template
+
+
+class Template:
+    """A chat template, and what rendering a few probes shows about it.
+
+    What a template would refuse or silently leave out (a system prompt, tools) is written into the
+    turns that it does render.
+    """
+
+    def __init__(self, tokens: Tokens, source: str | None, stop_ids: frozenset[int]) -> None:
+        """With no `source`, the tokenizer's own template is used."""
+        self._tokens, self._source = tokens, source
+        try:
+            self._cue = self._apply([_QUESTION], None, cue=True)
+            last = self._apply([_QUESTION, _ANSWER], None, cue=False)
+            earlier = self._apply([_QUESTION, _ANSWER, _QUESTION], None, cue=True)
+        except Unusable as error:
+            raise UserError(f"The chat template cannot render a question and its answer ({error}).") from None
+        if _QUESTION["content"] not in last or _ANSWER["content"] not in last:
+            raise UserError("The chat template leaves out the text of the messages.")
+        self._added = set(tokens.tokenizer.get_added_vocab().values())
+        self.control_ids: Ids = tuple(
+            sorted(self._added.intersection(sum(tokens.encode([last, earlier]), ())))
+        )
+        self.end_of_turn = self._find_end_of_turn(last, earlier, stop_ids)
+        self._end = "" if self.end_of_turn is None else tokens.spell([self.end_of_turn])
+        self._stops = tuple(tokens.spell([stop]) for stop in stop_ids & self._added)
+        lead = self.reply(_ANSWER).partition(_ANSWER["content"])[0]
+        self.reply_lead = lead if lead.isspace() else ""
+
+    def render(self, turns: list[Message], *, cue: bool) -> str:
+        """The conversation as text; with `cue`, followed by the header that asks for a reply."""
+        turns, tools = self._adapt(turns)
+        return self._apply(turns, tools, cue=cue)
+
+    def reply(self, turn: Message) -> str:
+        """What the model writes after the cue to say `turn`, up to its stop token if the template has one."""
+        (turn,), _ = self._adapt([turn])
+        text = self._apply([_QUESTION, turn], None, cue=False)
+        if text.startswith(self._cue):
+            text = text[len(self._cue) :]
+            # Qwen 3 puts an empty thought before the last reply only. It is not part of the reply.
+            text = text if "<think>" in turn["content"] else _EMPTY_THOUGHT.sub("", text)
+        elif "tool_calls" in turn:
+            text = text[len(commonprefix([text, self._cue])) :]
+        else:
+            text = self._after_open_thought(turn) + self._end
+        if self._end and self._end in text:
+            return text[: text.rindex(self._end) + len(self._end)]
+        return text.rstrip() if text.rstrip().endswith(self._stops) else text + self._end
+
+    def _after_open_thought(self, turn: Message) -> str:
+        """DeepSeek R1's cue opens a thought that its template never renders, so the reply must close it."""
+        content = turn["content"]
+        if not self._cue.rstrip().endswith("<think>"):
+            return content
+        if "</think>" in content:
+            return content.lstrip().removeprefix("<think>").lstrip()
+        return f"{turn.get('reasoning_content', '')}\n</think>\n\n{content}"
+
+    def _find_end_of_turn(self, last: str, earlier: str, stop_ids: frozenset[int]) -> int | None:
+        """TRL's helper takes the last token rendered, which for Phi-3 ends the text and not the turn."""
+        ends = self._tokens.encode([text.partition(_ANSWER["content"])[2] for text in (last, earlier)])
+        final, middle = ([token for token in ids if self._is_control(token)] for ids in ends)
+        shared = [a for a, _ in takewhile(lambda pair: pair[0] == pair[1], zip(final, middle, strict=False))]
+        candidates = shared or final
+        return next((token for token in candidates if token in stop_ids), candidates[-1] if final else None)
+
+    def _is_control(self, token: int) -> bool:
+        return token in self._added and not self._tokens.spell([token]).isspace()
+
+    def _adapt(self, turns: list[Message]) -> tuple[list[Message], list[Any] | None]:
+        tools = turns[0].get("tools")
+        if tools:
+            turns = [{key: value for key, value in turns[0].items() if key != "tools"}, *turns[1:]]
+        uses_tools = tools or any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns)
+        if uses_tools and not self._renders_tools:
+            turns, tools = _tools_as_text(turns, tools), None
+        if turns[0]["role"] == "system" and not self._renders_system:
+            turns = _merge_neighbours([turns[0] | {"role": "user"}, *turns[1:]])
+        return turns, tools
+
+    @cached_property
+    def _renders_system(self) -> bool:
+        # Asked of a finished conversation, in which Mistral's template forgets the system prompt.
+        return self._shows(
+            [{"role": "system", "content": "probe-system"}, _QUESTION, _ANSWER], None, "system"
+        )
+
+    @cached_property
+    def _renders_tools(self) -> bool:
+        function = {"name": "probe", "description": "probe-tool", "parameters": {"properties": {}}}
+        call = {"type": "function", "function": {"name": "probe", "arguments": {"x": "probe-call"}}}
+        turns = [_QUESTION, _ANSWER | {"content": "", "tool_calls": [call]}]
+        turns += [{"role": "tool", "content": "probe-result"}, _ANSWER]
+        return self._shows(turns, [{"type": "function", "function": function}], "tool", "call", "result")
+
+    def _shows(self, turns: list[Message], tools: list[Any] | None, *marks: str) -> bool:
+        try:
+            text = self._apply(turns, tools, cue=False)
+        except Unusable:
+            return False
+        return all(f"probe-{mark}" in text for mark in marks)
+
+    def _apply(self, turns: list[Message], tools: list[Any] | None, *, cue: bool) -> str:
+        try:
+            return self._tokens.tokenizer.apply_chat_template(
+                turns, tools=tools, chat_template=self._source, add_generation_prompt=cue, tokenize=False
+            )
+        except Exception as error:  # a template is a program, and may raise anything
+            raise Unusable(f"refused by the chat template: {error!s:.100}") from None
+
+
+def _tools_as_text(turns: list[Message], tools: list[Any] | None) -> list[Message]:
+    def spell(functions: list[Any]) -> list[str]:
+        return [json.dumps(function["function"], ensure_ascii=False, default=str) for function in functions]
+
+    plain = [
+        {
+            "role": "user" if turn["role"] == "tool" else turn["role"],
+            "content": "\n".join(filter(None, [turn["content"], *spell(turn.get("tool_calls", []))])),
+        }
+        for turn in turns
+    ]
+    if tools:
+        listing = {"role": "system", "content": "\n".join(["You can call these tools:", *spell(tools)])}
+        plain.insert(int(plain[0]["role"] == "system"), listing)
+    return _merge_neighbours(plain)
+
+
+def _merge_neighbours(turns: list[Message]) -> list[Message]:
+    merged = turns[:1]
+    for turn in turns[1:]:
+        if turn["role"] == merged[-1]["role"] != "assistant":
+            merged[-1] = merged[-1] | {"content": f"{merged[-1]['content']}\n\n{turn['content']}"}
+        else:
+            merged.append(turn)
+    return merged
