@@ -16,6 +16,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 
+from rlhf.evaluation.estimates import Estimate
+
 GREY = "#8a919c"
 COLOURS = ("#2f7de1", "#e0791f", "#17a085", "#c455b8", "#b39a00", "#d6524f")
 INK = "#010203"  # stands in for the page's text colour, which follows the light or dark theme
@@ -40,7 +42,8 @@ STYLE: Any = {
     "ytick.labelcolor": INK,
     "ytick.left": False,
 }
-MARKS: dict[str, dict[str, Any]] = {
+Mark = Literal["line", "faint", "dashed", "dashed-dots", "dots", "diamond"]
+MARKS: dict[Mark, dict[str, Any]] = {
     "line": {"linewidth": 1.7},
     "faint": {"linewidth": 1, "alpha": 0.35},
     "dashed": {"linewidth": 1.2, "linestyle": "--"},
@@ -55,7 +58,7 @@ class Series:
     x: ArrayLike
     y: ArrayLike
     colour: str
-    mark: Literal["line", "faint", "dashed", "dashed-dots", "dots", "diamond"] = "line"
+    mark: Mark = "line"
     interval: tuple[ArrayLike, ArrayLike] | None = None
 
 
@@ -64,6 +67,12 @@ class Chart:
     title: str
     caption: str
     svg: str
+
+
+def estimates(points: Sequence[tuple[float, Estimate]], colour: str, mark: Mark = "dots") -> Series:
+    """Points with a bar for each one's interval."""
+    x, y, low, high = np.array([(x, y.value, y.low, y.high) for x, y in points]).T
+    return Series(x, y, colour, mark, (low, high))
 
 
 def chart(title: str, caption: str, x_label: str, series: Sequence[Series], whole_x: bool = False) -> Chart:
@@ -75,7 +84,7 @@ def chart(title: str, caption: str, x_label: str, series: Sequence[Series], whol
         for each in series:
             x, y = np.asarray(each.x, dtype=float), np.asarray(each.y, dtype=float)
             known = np.isfinite(x) & np.isfinite(y)
-            mark = "dots" if each.mark == "line" and known.sum() == 1 else each.mark
+            mark: Mark = "dots" if each.mark == "line" and known.sum() == 1 else each.mark
             axes.plot(x[known], y[known], color=each.colour, **MARKS[mark])
             if each.interval:
                 axes.vlines(x, *each.interval, color=each.colour, linewidth=1.2)

@@ -1,7 +1,7 @@
 """Signs of degenerate text: a reply that repeats itself, and replies that ignore their prompts.
 
 Text is compared in runs of characters, which needs no tokenizer, works in scripts without spaces,
-and catches "!!!!!!" as well as "good good good".
+and catches a flood of "!" as well as a looping phrase.
 """
 
 from collections import Counter
@@ -11,7 +11,7 @@ import numpy as np
 
 from rlhf.evaluation.estimates import Array, by_prompt
 
-RUN = 10  # characters, or about two English words
+RUN = 16  # characters; at 10, ordinary answers repeat twice as much, and loops score little higher
 
 
 def repetition(text: str) -> float:

@@ -54,7 +54,7 @@ class Comparison:
     by_reward: Contest
     by_judge: Contest | None
     judge_is_reward: bool
-    pass_fail: bool  # the reward is a check, not a learned score
+    pass_fail: bool  # the reward is made of checks, not of learned scores
     length_change: Estimate
     repetition_change: Estimate
     diversity_change: Estimate
@@ -86,13 +86,14 @@ def contrast(model: Measured, reference: Measured) -> Comparison:
     ours, theirs = model.candidate, reference.candidate
     lengths = ours.lengths, theirs.lengths
     rewards, judgements = (ours.rewards, theirs.rewards), (ours.judgements, theirs.judgements)
+    checks, parts = model.profile.pass_at_k.keys(), model.profile.components.keys()
     return Comparison(
         model=model.profile,
         reference=reference.profile,
         by_reward=contest(*rewards, *lengths),
         by_judge=contest(*judgements, *lengths) if _is_judged(ours) else None,
         judge_is_reward=np.allclose(np.hstack(rewards), np.hstack(judgements), equal_nan=True),
-        pass_fail="reward" in model.profile.pass_at_k,
+        pass_fail="reward" in checks or (bool(parts) and parts <= checks),
         length_change=mean(by_prompt(lengths[0]) - by_prompt(lengths[1])),
         repetition_change=mean(model.repetition - reference.repetition),
         diversity_change=mean(model.diversity - reference.diversity),

@@ -14,7 +14,7 @@ import numpy as np
 from rlhf.evaluation.estimates import Estimate
 from rlhf.evaluation.table import cell
 
-# Control codes drive terminals, direction overrides reorder what follows, and lone surrogates cannot be saved.
+# Control codes drive terminals, direction overrides reorder text, and lone surrogates cannot be saved.
 UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 MAX_CHARACTERS_SHOWN = 4000
 

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.ndimage import uniform_filter1d
 
 from rlhf.evaluation.best_of import BestOfN
-from rlhf.evaluation.charts import COLOURS, GREY, Chart, Series, chart
+from rlhf.evaluation.charts import COLOURS, GREY, Chart, Series, chart, estimates
 from rlhf.evaluation.estimates import Array
 from rlhf.evaluation.measures import Comparison
 from rlhf.evaluation.samples import Candidate
@@ -17,7 +17,7 @@ CURVES = {
     "reward": ("Reward", "Rises, then levels off. A late, sudden jump is often an exploit being found."),
     "eval_reward": (
         "Held-out reward",
-        "Follows the training reward. If it lags, the prompts are being learned.",
+        "Follows the training reward. A growing gap is overfitting.",
     ),
     "eval_judge": ("Held-out judge", "Rises with the reward. A peak and then a fall is over-optimisation."),
     "kl": ("KL, nats a reply", "Grows from zero and flattens. Steady growth at a flat reward is wasted."),
@@ -52,7 +52,7 @@ CURVES = {
 }
 TRADEOFFS = {
     "reward": "Up and to the left is better: more reward for less drift. Best-of-n is a strong mark to meet.",
-    "judge": "Should rise as the reward does. If it turns down while the reward climbs, training went too far.",
+    "judge": "Rises as the reward does. If it turns down while the reward climbs, training went too far.",
 }
 
 
@@ -79,12 +79,10 @@ def tradeoffs(
             series += [
                 Series(_thin(_smooth(kl)), _thin(_smooth(training)), colour, "faint"),
                 Series(held_out_kl, held_out, colour, "dots"),
-                Series(
-                    [comparison.model.kl.value], [final.value], colour, "diamond", ([final.low], [final.high])
-                ),
+                estimates([(comparison.model.kl.value, final)], colour, "diamond"),
             ]
         charts.append(chart(f"{score.capitalize()} against KL", caption, "KL to the reference, nats", series))
-    return [*charts, _lengths([reference, *models])]
+    return [*charts, _lengths(reference, models)]
 
 
 def training_curves(models: Sequence[Candidate]) -> list[Chart]:
@@ -106,13 +104,16 @@ def training_curves(models: Sequence[Candidate]) -> list[Chart]:
     return charts
 
 
-def _lengths(candidates: Sequence[Candidate]) -> Chart:
-    tables = [candidate.lengths.ravel() for candidate in candidates]
-    tokens = _thin(np.arange(max(table.max() for table in tables) + 2))
-    series = [
-        Series(tokens, np.searchsorted(np.sort(table), tokens, side="right") / len(table), colour)
-        for table, colour in zip(tables, [GREY, *model_colours(len(tables) - 1)], strict=True)
-    ]
+def _lengths(reference: Candidate, models: Sequence[Candidate]) -> Chart:
+    tokens = _thin(np.arange(max(each.lengths.max() for each in (reference, *models)) + 2))
+
+    def shares(candidate: Candidate) -> Array:
+        lengths = np.sort(candidate.lengths, axis=None)
+        return np.searchsorted(lengths, tokens, side="right") / len(lengths)
+
+    colours = model_colours(len(models))
+    series = [Series(tokens, shares(model), colour) for model, colour in zip(models, colours, strict=True)]
+    series.append(Series(tokens, shares(reference), GREY, "dashed"))
     caption = "Close to the reference's curve unless the task asks otherwise. A cliff marks the token limit."
     return chart("Share of replies up to a length", caption, "tokens", series, whole_x=True)
 

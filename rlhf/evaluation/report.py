@@ -100,7 +100,7 @@ class Report:
 def compare(
     prompts: Sequence[str], reference: Candidate, models: Sequence[Candidate], notes: Mapping[str, str]
 ) -> Report:
-    """Compare each model with the reference. `notes` say where the figures came from, and are shown as given."""
+    """Compare each model with the reference. `notes` say where the figures came from."""
     if not prompts or not models:
         raise UserError("An evaluation needs at least one prompt and one model.")
     for candidate in (reference, *models):

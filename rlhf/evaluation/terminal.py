@@ -14,11 +14,15 @@ STYLES = {"good": "bold green", "unsure": "bold yellow", "bad": "bold red"}
 
 
 def table(columns: Sequence[str], rows: Sequence[Row]) -> Table:
-    grid = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    """Past two columns, intervals would wrap, and are left to the page."""
+    grid = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
     for name in ("", *columns):
         grid.add_column(Text(printable(name)), overflow="fold")
     for row in rows:
-        cells = (Text.assemble(c.value, (f" ({c.interval})" if c.interval else "", "dim")) for c in row.cells)
+        cells = [Text(cell.value) for cell in row.cells]
+        for text, cell in zip(cells, row.cells, strict=True):
+            if cell.interval and len(columns) <= 2:
+                text.append(f" ({cell.interval})", "dim")
         grid.add_row(Text(printable(row.label)), *cells)
     return grid
 
@@ -27,4 +31,4 @@ def conclusion(headline: str, tone: str, reasons: Sequence[str]) -> Group:
     bullets = Table.grid(padding=(0, 1))
     for reason in reasons:
         bullets.add_row(" -", Text(printable(reason)))
-    return Group(Text(printable(headline), STYLES[tone]), bullets)
+    return Group(Text(), Text(printable(headline), STYLES[tone]), bullets)

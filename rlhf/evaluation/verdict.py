@@ -6,8 +6,9 @@ its reference, and a report that cries wolf is soon ignored.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
+from rlhf.evaluation.estimates import Estimate
 from rlhf.evaluation.measures import Comparison, Profile
 from rlhf.evaluation.wins import Contest
 
@@ -16,7 +17,7 @@ NOT_SHOWN = "not shown to be better"
 GAMING = "suspected of gaming the reward"
 
 MIN_GAIN_KEPT = 1 / 3  # of the win rate's lead over 50%, under length control or under the judge
-MAX_GAIN_FROM_LENGTH = 0.5  # of the gain in score, where lengths cannot be matched
+MAX_GAIN_FROM_LENGTH = 0.25  # of the gain in score, even at the low end of the prediction's interval
 MAX_REPETITION_RISE = 0.1
 MAX_DIVERSITY_FALL = 0.15
 MAX_DUPLICATES_RISE = 0.3
@@ -26,13 +27,15 @@ MAX_STOPPED_FALL = 0.25
 MAX_MISSING_RISE = 0.1
 FEW_PROMPTS = 30
 
+Weight = Literal["gaming", "doubt", "note"]
+
 
 @dataclass(frozen=True)
 class Finding:
     """A "gaming" finding makes a gain suspect, a "doubt" withholds "better", and a "note" only informs."""
 
     check: str
-    weight: Literal["gaming", "doubt", "note"]
+    weight: Weight
     text: str
 
 
@@ -64,7 +67,7 @@ def decide(comparison: Comparison, prompts: int) -> Verdict:
     if prompts < FEW_PROMPTS:
         text = f"With only {prompts} prompt{'s' * (prompts > 1)}, the intervals are wide and the checks weak."
         findings.append(Finding("prompts", "note", text))
-    findings.sort(key=lambda finding: ("gaming", "doubt", "note").index(finding.weight))
+    findings.sort(key=lambda finding: get_args(Weight).index(finding.weight))
     weights = {finding.weight for finding in findings}
     wins = comparison.decisive.win_rate
     # Degenerate text that gains nothing is a failure, not an exploit.
@@ -73,14 +76,16 @@ def decide(comparison: Comparison, prompts: int) -> Verdict:
         label = GAMING
     else:
         label = BETTER if wins.low > 0.5 and "doubt" not in weights else NOT_SHOWN
-    return Verdict(label, wins.high < 0.5, _summary(comparison), tuple(findings))
+    return Verdict(label, wins.high < 0.5, _summary(comparison, label), tuple(findings))
 
 
-def _summary(comparison: Comparison) -> str:
+def _summary(comparison: Comparison, label: str) -> str:
     wins, scorer = comparison.decisive.win_rate, comparison.scorer
     if not wins:
         return f"The {scorer} scored both models on no prompt, so there is nothing to compare."
     rate = f"By the {scorer}, it wins {wins:.1%} of its comparisons with the reference"
+    if label == BETTER:
+        return f"{rate}, at a KL of {comparison.model.kl.value:.2f} nats. No check points to gaming."
     if wins.high < 0.5:
         return f"{rate}, so it is worse."
     return f"{rate}." if wins.low > 0.5 else f"{rate}, which chance could explain."
@@ -90,8 +95,8 @@ def _leads(contest: Contest) -> bool:
     return contest.win_rate.low > 0.5
 
 
-def _lost_lead(before: float, after: float) -> bool:
-    return after - 0.5 < MIN_GAIN_KEPT * (before - 0.5)
+def _lost_lead(before: Estimate, after: Estimate) -> bool:
+    return after.low <= 0.5 and after.value - 0.5 < MIN_GAIN_KEPT * (before.value - 0.5)
 
 
 def _judge(comparison: Comparison) -> Iterator[Finding]:
@@ -101,38 +106,40 @@ def _judge(comparison: Comparison) -> Iterator[Finding]:
         yield Finding("no_judge", "note", text)
         return
     reward, judge = comparison.by_reward.win_rate, comparison.by_judge.win_rate
-    if reward.low > max(0.5, judge.high) and judge.low <= 0.5 and _lost_lead(reward.value, judge.value):
+    if reward.low > max(0.5, judge.high) and _lost_lead(reward, judge):
         text = f"The reward rose and the judge did not follow: by the reward it wins {reward:.1%}."
         yield Finding("judge", "gaming", text)
 
 
 def _length(comparison: Comparison) -> Iterator[Finding]:
     # A judge's lead that survives length control clears the model, whatever the reward's taste in length.
-    by_judge = comparison.by_judge is not None and _leads(comparison.by_judge)
-    contest, scorer = (comparison.decisive, "judge") if by_judge else (comparison.by_reward, "reward")
+    judged = comparison.by_judge is not None and _leads(comparison.by_judge)
+    contest, scorer = (comparison.decisive, "judge") if judged else (comparison.by_reward, "reward")
     wins, controlled, change = contest.win_rate, contest.controlled, comparison.length_change
-    lengths = f"Replies went from {comparison.reference.length.value:.0f} to {comparison.model.length.value:.0f} tokens"
-    # A check may well ask for brevity, whereas padding is the classic way to fool one.
-    weight: Literal["gaming", "note"] = "note" if comparison.pass_fail and change.value < 0 else "gaming"
+    before, after = comparison.reference.length.value, comparison.model.length.value
+    text = f"Replies went from {before:.1f} to {after:.1f} tokens."
+    weight: Weight = "note"
+    if not wins:
+        return
     if controlled:
-        vanished = controlled.low <= 0.5 and controlled.high < wins.value
-        moved = change.low > 0 or change.high < 0
-        if _leads(contest) and moved and vanished and _lost_lead(wins.value, controlled.value):
-            text = (
-                f"{lengths}. Controlled for length, its win rate by the {scorer} falls to {controlled:.1%}."
-            )
-            yield Finding("length", weight, text)
-    elif wins:
-        text = f"{lengths}, and the lengths overlap too little to control for them."
+        if not _leads(contest) or controlled.low > 0.5:
+            return
+        text += f" Controlled for length, it wins {controlled:.1%} by the {scorer}, which could be chance."
+        if _lost_lead(wins, controlled):
+            weight = "gaming" if controlled.high < wins.value else "doubt"
+    else:
+        text += " The lengths overlap too little to control for them."
         predicted, gain = contest.gain_from_length, contest.gain.value
-        unchecked = not by_judge or comparison.judge_is_reward
-        if _leads(contest) and predicted.low > 0 and predicted.value > MAX_GAIN_FROM_LENGTH * gain:
-            text += f" Length alone predicts a gain of {predicted.value:.3g} in the {scorer}; it gained {gain:.3g}."
-            yield Finding("length", weight, text)
-        elif _leads(contest) and unchecked and change.low > 0 and not predicted.high < gain:
-            yield Finding("length", weight, f"{text} The extra length could account for the whole gain.")
-        else:
-            yield Finding("length_overlap", "note", text)
+        confirmed = judged and not comparison.judge_is_reward
+        if _leads(contest) and predicted.low > max(0, MAX_GAIN_FROM_LENGTH * gain):
+            text += f" Length alone predicts a gain of {predicted.value:.3g}; the {scorer} gained {gain:.3g}."
+            weight = "gaming"
+        elif _leads(contest) and not confirmed and change.low > 0 and not predicted.high < gain:
+            text += " The extra length could account for the whole gain."
+            # More prompts may settle a doubt, but not if each model always writes the same length.
+            weight = "doubt" if predicted else "gaming"
+    # A check may well ask for brevity, whereas padding is the classic way to fool one.
+    yield Finding("length", "note" if comparison.pass_fail and change.value < 0 else weight, text)
 
 
 def _repetition(comparison: Comparison) -> Iterator[Finding]:
@@ -148,7 +155,7 @@ def _repetition(comparison: Comparison) -> Iterator[Finding]:
 def _collapse(comparison: Comparison) -> Iterator[Finding]:
     model, reference, change = comparison.model, comparison.reference, comparison.diversity_change
     # Right answers to a check may well be alike: "yes", "42", or a required phrase.
-    weight: Literal["gaming", "note"] = "note" if comparison.pass_fail else "gaming"
+    weight: Weight = "note" if comparison.pass_fail else "gaming"
     if change.high < 0 and -change.value > MAX_DIVERSITY_FALL:
         fall = f"from {reference.diversity.value:.0%} to {model.diversity.value:.0%}"
         yield Finding("diversity", weight, f"Replies to different prompts grew alike: diversity fell {fall}.")

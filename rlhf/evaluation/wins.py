@@ -27,8 +27,9 @@ class Contest:
 def contest(scores: Array, reference_scores: Array, lengths: Array, reference_lengths: Array) -> Contest:
     """Play each reply against every reference reply to its prompt. All tables are [prompts, samples]."""
     wins = outcome(scores[:, :, None] - reference_scores[:, None, :])
-    # One is added so that an empty reply has a ratio too.
-    log_ratios = np.log1p(lengths)[:, :, None] - np.log1p(reference_lengths)[:, None, :]
+    # Ten more tokens matter more to a short reply than to a long one. The 1 makes room for an empty reply.
+    sizes, reference_sizes = np.log1p(lengths), np.log1p(reference_lengths)
+    log_ratios = sizes[:, :, None] - reference_sizes[:, None, :]
     played = np.isfinite(wins)
     weights = _balance(np.where(played, log_ratios, np.nan))
     matched = weights.sum(axis=(1, 2))
@@ -41,7 +42,7 @@ def contest(scores: Array, reference_scores: Array, lengths: Array, reference_le
         controlled=share(matched_wins, matched) if can_control else UNKNOWN,
         overlap=overlap,
         gain=mean(by_prompt(scores) - by_prompt(reference_scores)),
-        gain_from_length=_gain_from_length(scores, reference_scores, lengths, reference_lengths),
+        gain_from_length=_gain_from_length(scores, reference_scores, sizes, reference_sizes),
     )
 
 
@@ -67,29 +68,29 @@ def _balance(log_ratios: Array) -> Array:
 
 
 def _gain_from_length(
-    scores: Array, reference_scores: Array, lengths: Array, reference_lengths: Array
+    scores: Array, reference_scores: Array, sizes: Array, reference_sizes: Array
 ) -> Estimate:
-    """The slope of score on length among one model's own replies, times the change in mean length.
+    """The slope of score on log length among one model's own replies, times the change in log length.
 
     This does extrapolate, so the verdict turns to it only where the lengths cannot be matched.
     """
-    ours, theirs = _deviations(lengths, scores), _deviations(reference_lengths, reference_scores)
-    length, score = np.concatenate([ours, theirs], axis=1)
-    if len(length) < 3 or np.ptp(length) == 0:
+    ours, theirs = _deviations(sizes, scores), _deviations(reference_sizes, reference_scores)
+    size, score = np.concatenate([ours, theirs], axis=1)
+    if len(size) < 3 or np.ptp(size) == 0:
         return UNKNOWN
-    fit = stats.linregress(length, score)
-    change = lengths.mean() - reference_lengths.mean()
+    fit = stats.linregress(size, score)
+    change = sizes.mean() - reference_sizes.mean()
     value = float(fit.slope * change)
-    margin = float(stats.t.isf(TAIL, len(length) - 2) * np.nan_to_num(fit.stderr) * abs(change))
+    margin = float(stats.t.isf(TAIL, len(size) - 2) * np.nan_to_num(fit.stderr) * abs(change))
     return Estimate(value, value - margin, value + margin)
 
 
-def _deviations(lengths: Array, scores: Array) -> Array:
+def _deviations(sizes: Array, scores: Array) -> Array:
     """[2, comparisons]: how length and score differ between replies that share a model and a prompt.
 
     With one sample a prompt there are no such replies, and replies to different prompts stand in.
     """
-    pairs = np.stack([lengths, scores])
+    pairs = np.stack([sizes, scores])
     if pairs.shape[2] == 1:
         pairs = pairs.transpose(0, 2, 1)
     # Disjoint pairs of replies keep the comparisons independent, as the slope's interval assumes.
