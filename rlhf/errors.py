@@ -3,3 +3,11 @@
 
 class UserError(Exception):
     """Bad input or settings. The message names the cause, and commands print it without a traceback."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped a run after it saved its state."""
+
+    def __init__(self, message: str, signal: int) -> None:
+        super().__init__(message)
+        self.signal = signal

@@ -20,9 +20,7 @@ def importance_ratios(log_ratios: Tensor, mask: Tensor, level: Ratio) -> Tensor:
     return log_ratios.clamp(-_LOG_RATIO_LIMIT, _LOG_RATIO_LIMIT).exp()
 
 
-def clipped_policy_loss(
-    ratios: Tensor, advantages: Tensor, clip_low: float, clip_high: float
-) -> tuple[Tensor, Tensor]:
+def clipped_policy_loss(ratios: Tensor, advantages: Tensor, clip_low: float, clip_high: float) -> tuple[Tensor, Tensor]:
     """PPO's surrogate (Schulman et al. 2017), and where clipping took the gradient away. Element-wise."""
     plain = -advantages * ratios
     clipped = -advantages * ratios.clamp(1 - clip_low, 1 + clip_high)
@@ -33,9 +31,7 @@ def clipped_value_loss(values: Tensor, old_values: Tensor, targets: Tensor, clip
     """Half the squared error, with no credit for moving further than `clip` from the old value."""
     errors = (values - targets).square()
     if clip is not None:
-        errors = torch.maximum(
-            errors, (values.clamp(old_values - clip, old_values + clip) - targets).square()
-        )
+        errors = torch.maximum(errors, (values.clamp(old_values - clip, old_values + clip) - targets).square())
     return errors / 2
 
 

@@ -1,6 +1,5 @@
 """The processes of one job. Every exchange between them goes through this class."""
 
-import os
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -62,43 +61,3 @@ class Cluster:
     def on_main(self, work: Callable[[], T]) -> T:
         """Runs `work` on the main process alone, and gives its result to all."""
         return self.together(lambda: [work()] if self.is_main else [])[0]
-
-
-class Launched(Cluster):
-    """The processes that `accelerate launch` started, or this one alone on its best device.
-
-    Models are not wrapped in DistributedDataParallel. Processes run different numbers of micro-batches,
-    even none, so gradients are summed once an optimizer step instead.
-    """
-
-    _BUCKET = 2**24  # elements reduced at a time
-
-    def __init__(self) -> None:
-        from accelerate import Accelerator
-
-        for mode in ("FSDP", "DEEPSPEED", "MEGATRON_LM", "PARALLELISM_CONFIG"):
-            if os.environ.get(f"ACCELERATE_USE_{mode}", "").lower() == "true":
-                raise UserError(f"{mode} launches are not supported: use a data-parallel Accelerate config")
-        self.accelerator = Accelerator()
-        self.rank = self.accelerator.process_index
-        self.size = self.accelerator.num_processes
-        self.device = self.accelerator.device
-        if self.device.type == "cpu":
-            self.device = torch.device("cpu")  # Accelerate numbers it, and tensors do not
-
-    def gather(self, items: list[T]) -> list[T]:
-        from accelerate.utils import gather_object
-
-        return gather_object(items)
-
-    def sum_in_place(self, tensors: Sequence[Tensor]) -> None:
-        if self.size == 1:
-            return
-        bucket: list[Tensor] = []
-        for tensor in tensors:
-            bucket.append(tensor)
-            if tensor is tensors[-1] or sum(part.numel() for part in bucket) >= self._BUCKET:
-                total = self.accelerator.reduce(torch.cat([part.flatten() for part in bucket]), "sum")
-                for part, summed in zip(bucket, total.split([part.numel() for part in bucket]), strict=True):
-                    part.copy_(summed.view_as(part))
-                bucket = []

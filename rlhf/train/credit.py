@@ -35,9 +35,7 @@ def assign_credit(batch: Batch, algorithm: Algorithm, kl_coef: float) -> Credit:
         batch.rewards - costs, batch.values, batch.final_values, batch.mask, algorithm.discount, gae_lambda
     )
     targets = keep(advantages + batch.values, batch.mask)
-    return Credit(
-        whiten(advantages, batch.mask) if algorithm.advantage_scale == "batch" else advantages, targets
-    )
+    return Credit(whiten(advantages, batch.mask) if algorithm.advantage_scale == "batch" else advantages, targets)
 
 
 def _by_episode(batch: Batch, costs: Tensor, algorithm: Algorithm) -> Tensor:

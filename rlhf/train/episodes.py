@@ -87,9 +87,7 @@ class Batch(Rows):
         return cls(
             mask=mask,
             logprobs=unflatten(torch.cat([episode.logprobs for episode in episodes]), mask),
-            reference_logprobs=unflatten(
-                torch.cat([episode.reference_logprobs for episode in episodes]), mask
-            ),
+            reference_logprobs=unflatten(torch.cat([episode.reference_logprobs for episode in episodes]), mask),
             values=unflatten(torch.cat([episode.values for episode in episodes]), mask),
             rewards=unflatten(torch.cat([episode.rewards for episode in episodes]), mask),
             groups=torch.tensor([episode.group for episode in episodes]).unique(return_inverse=True)[1],

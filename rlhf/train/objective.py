@@ -51,8 +51,6 @@ def online_term(
     if algorithm.needs_critic:
         values = unflatten(decisions.values, mask)
         old_values, targets = keep(batch.values, mask), keep(credit.value_targets, mask)
-        value_loss = (
-            losses.clipped_value_loss(values, old_values, targets, algorithm.value_clip) * weights
-        ).sum()
+        value_loss = (losses.clipped_value_loss(values, old_values, targets, algorithm.value_clip) * weights).sum()
         total, sums["value_loss"] = total + value_loss, value_loss.detach()
     return Term(total, sums)

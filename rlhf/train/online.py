@@ -75,9 +75,7 @@ class OnlineLoop(Generic[Trace]):
                 draws += 1
             groups, metrics["draws"] = groups[:wanted], draws
         self.draws += draws
-        episodes = [
-            replace(episode, group=number) for number, group in enumerate(groups) for episode in group
-        ]
+        episodes = [replace(episode, group=number) for number, group in enumerate(groups) for episode in group]
         return episodes, metrics | rollout.metrics
 
     def _update(self, traces: Sequence[Trace], batch: Batch, credit: Credit) -> dict[str, float]:
@@ -114,9 +112,7 @@ class OnlineLoop(Generic[Trace]):
         weights = loss_weights(batch.mask[rows], self.algorithm.reduction, self.source.horizon)
         for piece in self.agent.micro_batches([traces[row] for row in rows]):
             taken = [rows[position] for position in piece]
-            decisions = self.agent.evaluate(
-                [traces[row] for row in taken], entropies=self.algorithm.entropy_coef > 0
-            )
+            decisions = self.agent.evaluate([traces[row] for row in taken], entropies=self.algorithm.entropy_coef > 0)
             columns, device = int(batch.mask[taken].sum(1).max()), decisions.logprobs.device
             yield online_term(
                 decisions,

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +20,24 @@ class Term:
     """A micro-batch's part of the loss, already weighted by global counts, and its parts of some sums."""
 
     loss: Tensor
-    sums: Mapping[str, Tensor]
+    sums: Mapping[str, Tensor | float]
+
+
+Retry = Callable[[Callable[[], Any]], Any]
+"""Runs some work, and may run it again with smaller micro-batches if memory runs out."""
+
+
+def total(terms: Callable[[], Iterable[Term]], cluster: Cluster, retry: Retry) -> dict[str, float]:
+    """The `loss` and the other sums, over all terms of all processes."""
+
+    def local() -> list[tuple[str, float]]:
+        parts = [part for term in terms() for part in {"loss": term.loss.detach(), **term.sums}.items()]
+        return [(name, float(value)) for name, value in parts]
+
+    sums: dict[str, float] = {}
+    for name, value in cluster.together(lambda: retry(local)):
+        sums[name] = sums.get(name, 0.0) + value
+    return sums
 
 
 @dataclass(frozen=True)
@@ -38,16 +55,11 @@ def constant(step: int) -> float:
 def linear_decay(steps: int, warmup_share: float = 0.05) -> Callable[[int], float]:
     """The learning rate's factor at each step from 0: up to 1 in a straight line, then down toward 0."""
     warmup = int(steps * warmup_share)
-    return lambda step: (
-        (step + 1) / (warmup + 1) if step < warmup else max(steps - step, 0) / (steps - warmup)
-    )
+    return lambda step: (step + 1) / (warmup + 1) if step < warmup else max(steps - step, 0) / (steps - warmup)
 
 
 class Updater:
-    """Adam on the sum of terms over micro-batches and processes.
-
-    `retry` runs the accumulation, and may run it again with smaller micro-batches if memory runs out.
-    """
+    """Adam on the sum of terms over micro-batches and processes."""
 
     def __init__(
         self,
@@ -56,7 +68,7 @@ class Updater:
         schedule: Callable[[int], float] = constant,
         max_grad_norm: float = 1.0,
         cluster: Cluster | None = None,
-        retry: Callable[[Callable[[], Any]], Any] = lambda work: work(),
+        retry: Retry = lambda work: work(),
     ) -> None:
         self.parts, self.schedule, self.max_grad_norm, self.retry = parts, schedule, max_grad_norm, retry
         self.cluster = cluster or Cluster()
@@ -66,24 +78,19 @@ class Updater:
 
     def accumulate(self, terms: Callable[[], Iterable[Term]]) -> dict[str, float]:
         """Leaves the global gradient in the parameters. Returns the global sums, with the `loss`."""
-        totals: dict[str, float] = defaultdict(float)
-        for sums in self.cluster.gather([self.retry(lambda: self._backward(terms()))]):
-            for name, value in sums.items():
-                totals[name] += value
+
+        def backward() -> Iterator[Term]:
+            self.optimizer.zero_grad()
+            for term in terms():
+                term.loss.backward()
+                yield term
+
+        sums = total(backward, self.cluster, self.retry)
         for parameter in self.parameters:
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
         self.cluster.sum_in_place(_gradients(self.parameters))
-        return totals
-
-    def _backward(self, terms: Iterable[Term]) -> dict[str, float]:
-        self.optimizer.zero_grad()
-        sums: dict[str, Tensor | float] = defaultdict(float)
-        for term in terms:
-            term.loss.backward()
-            for name, value in {"loss": term.loss.detach(), **term.sums}.items():
-                sums[name] = sums[name] + value
-        return {name: float(value) for name, value in sums.items()}
+        return sums
 
     def apply(self, step: int, loss: float) -> float:
         """Steps along the gradient, unless it or the loss is not finite. Returns the first part's norm."""

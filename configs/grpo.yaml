@@ -1,0 +1,9 @@
+# GRPO alone: a public sentiment classifier rewards pleased endings.
+algorithm: grpo
+model: distilbert/distilgpt2
+reward: distilbert/distilbert-base-uncased-finetuned-sst-2-english
+reward_label: POSITIVE
+data: ../data/openings.jsonl
+out: runs/grpo
+steps: 50
+max_new_tokens: 24

@@ -1,0 +1,9 @@
+# PPO alone: a public sentiment classifier rewards pleased endings.
+algorithm: ppo
+model: distilbert/distilgpt2
+reward: distilbert/distilbert-base-uncased-finetuned-sst-2-english
+reward_label: POSITIVE
+data: ../data/openings.jsonl
+out: runs/ppo
+steps: 50
+max_new_tokens: 24

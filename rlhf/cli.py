@@ -1,0 +1,115 @@
+"""The `rlhf` command. Its flags are the fields of the settings."""
+
+import argparse
+import sys
+from collections.abc import Callable, Sequence
+from importlib.metadata import version
+from typing import Any, Literal, NoReturn, get_args, get_origin
+
+from pydantic.fields import FieldInfo
+
+from rlhf import api
+from rlhf.config import schema
+from rlhf.config.chain import SECTIONS, RunSettings
+from rlhf.errors import Interrupted, UserError
+from rlhf.runtime.console import printable
+
+COMMANDS: dict[str, tuple[Callable[..., object], type[schema.Settings]]] = {
+    "run": (api.run, RunSettings),
+    "sft": (api.sft, schema.SFTSettings),
+    "reward": (api.reward, schema.RewardSettings),
+    "ppo": (api.ppo, schema.OnlineSettings),
+    "grpo": (api.grpo, schema.OnlineSettings),
+    "rloo": (api.rloo, schema.OnlineSettings),
+    "dpo": (api.dpo, schema.DPOSettings),
+    "eval": (api.evaluate, schema.EvalSettings),
+    "inspect": (api.inspect, schema.InspectSettings),
+    "pairs": (api.pairs, schema.PairsSettings),
+    "score": (api.score, schema.ScoreSettings),
+    "chat": (api.chat, schema.ChatSettings),
+    "sanity": (api.sanity, schema.SanitySettings),
+    "recipe": (api.recipe, schema.RecipeSettings),
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message} (see {self.prog} --help)")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns the exit status."""
+    try:
+        command, values = parse(sys.argv[1:] if arguments is None else arguments)
+        COMMANDS[command][0](**values)
+    except UserError as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt as stop:
+        print(str(stop) or "Interrupted.", file=sys.stderr)
+        return 128 + (stop.signal if isinstance(stop, Interrupted) else 2)
+    return 0
+
+
+def parse(arguments: Sequence[str]) -> tuple[str, dict[str, Any]]:
+    """The command, and the settings that flags gave. They stay text: the schema converts them."""
+    parser = _Parser(prog="rlhf", description="Align a small causal language model to preferences.")
+    parser.add_argument("--version", action="version", version=version("rlhf"))
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, (call, settings) in COMMANDS.items():
+        summary = (call.__doc__ or "").split(".")[0].replace("`", "")
+        command = commands.add_parser(
+            name,
+            help=summary,
+            description=settings.__doc__,
+            usage="%(prog)s [--config FILE] [flags]",
+            allow_abbrev=False,
+        )
+        if name in arguments[:1]:
+            _add_flags(command, name, settings)
+
+    given, unknown = parser.parse_known_args(arguments or ["--help"])
+    values: dict[str, Any] = {}
+    for key, value in vars(given).items():
+        section, _, name = key.rpartition(".")
+        (values.setdefault(section, {}) if section else values)[name] = _mapping(value) if name == "columns" else value
+    if unknown and not unknown[0].startswith("--"):
+        raise UserError(f"unexpected argument {unknown[0]} (see rlhf {given.command} --help)")
+    if unknown:  # the schema refuses it, and knows the nearest name
+        values[unknown[0][2:].split("=")[0].replace("-", "_") + " "] = None
+    return values.pop("command"), values
+
+
+def _add_flags(parser: argparse.ArgumentParser, command: str, settings: type[schema.Settings]) -> None:
+    parser.add_argument("--config", metavar="FILE", help="A YAML file or a shipped recipe's name. Flags override it.")
+    defaults = settings.implied({"algorithm": command})
+    for name, field in sorted(settings.model_fields.items(), key=lambda item: not item[1].is_required()):
+        if command == "run" and name in SECTIONS:
+            for inner, inner_field in SECTIONS[name].model_fields.items():
+                _add_flag(parser, f"{name}.{inner}", inner_field, argparse.SUPPRESS)
+        elif command == "recipe" and name == "name":
+            parser.add_argument("name", nargs="?", default=argparse.SUPPRESS, help=field.description)
+        else:
+            default = None if command == "run" or field.is_required() else defaults.get(name, field.default)
+            note = f" [{command if name == 'algorithm' else default}]" if default or default == 0 else ""
+            _add_flag(parser, field.alias or name, field, f"{field.description}{note}".replace("%", "%%"))
+
+
+def _add_flag(parser: argparse.ArgumentParser, name: str, field: FieldInfo, description: str) -> None:
+    kind, options = field.annotation, {"dest": name, "default": argparse.SUPPRESS, "help": description}
+    flag = f"--{name.replace('_', '-')}"
+    if kind is bool:
+        parser.add_argument(flag, action=argparse.BooleanOptionalAction, **options)  # type: ignore[arg-type]
+        return
+    if get_origin(kind) in (list, dict):
+        options |= {"nargs": "+", "action": "extend"}
+    elif type(None) in get_args(kind):
+        options["type"] = lambda text: None if text == "none" else text
+    metavar = "|".join(get_args(kind)) if get_origin(kind) is Literal else name.rsplit("_", 1)[-1].upper()
+    parser.add_argument(flag, metavar=metavar, **options)  # type: ignore[arg-type]
+
+
+def _mapping(items: list[str]) -> dict[str, str]:
+    if malformed := [item for item in items if "=" not in item]:
+        raise UserError(f"--columns takes field=column, not {malformed[0]}")
+    return dict(item.split("=", 1) for item in items)

@@ -1,0 +1,82 @@
+"""The settings of `rlhf run`: a section for each stage, and the wiring from one stage to the next."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import create_model
+
+from rlhf.config.schema import (
+    EvalSettings,
+    OnlineSettings,
+    PairsSettings,
+    RewardSettings,
+    Settings,
+    SFTSettings,
+)
+from rlhf.config.validation import validate
+from rlhf.errors import UserError
+
+SECTIONS: dict[str, type[Settings]] = {
+    "sft": SFTSettings,
+    "pairs": PairsSettings,
+    "reward": RewardSettings,
+    "rl": OnlineSettings,
+    "eval": EvalSettings,
+}
+_EVERY_STAGE = [
+    *("seed", "steps", "learning_rate", "lora_rank", "held_out", "max_length", "max_new_tokens", "temperature"),
+    *("precision", "micro_batch_tokens", "activation_checkpointing", "save_every", "trackers", "trust_remote_code"),
+]
+_RL_ONLY = ["algorithm", "prompts_per_step", "samples_per_prompt", "kl_coef", "kl_budget"]
+_TOP_LEVEL = ["model", "out", *_EVERY_STAGE, *_RL_ONLY]
+
+_fields: dict[str, Any] = {name: (field.annotation, field) for name, field in OnlineSettings.model_fields.items()}
+RunSettings = create_model(
+    "RunSettings",
+    __base__=Settings,
+    __doc__="Chain the stages of a recipe: SFT, reward model, RL and report. "
+    "A flag such as --rl.steps sets one stage's setting.",
+    **{name: _fields[name] for name in _TOP_LEVEL},
+    **dict.fromkeys(SECTIONS, (dict[str, Any] | None, None)),
+)
+
+
+def plan(file: dict[str, Any], flags: dict[str, Any]) -> tuple[Path, dict[str, Any]]:
+    """The run's folder and each stage's settings, all checked before any stage starts.
+
+    A setting at the top applies to every stage that has it. A section overrides that, and flags override the file.
+    """
+
+    top = dict(validate(RunSettings, file | flags))
+    out, policy, stages = Path(top["out"]).absolute(), top["model"], {}
+    if top["rl"] is None:
+        raise UserError("the config has no rl section: `rlhf run` takes a recipe such as quickstart")
+
+    def add(name: str, **wiring: Any) -> Any:
+        names = _EVERY_STAGE + (_RL_ONLY if name == "rl" else [])
+        values = {"model": policy, **wiring}
+        for layer in (file, flags):
+            values |= {key: layer[key] for key in names if key in layer and key in SECTIONS[name].model_fields}
+            values |= layer.get(name) or {}
+        stages[name] = validate(SECTIONS[name], values | {"out": out / name}, f"{name}.")
+        return stages[name]
+
+    if top["sft"] is not None:
+        add("sft")
+        policy = str(out / "sft" / "model")
+    labelled: dict[str, Any] = {}
+    if top["pairs"] is not None:
+        add("pairs")
+        labelled = {"data": out / "pairs" / "pairs.jsonl"}
+    learned: dict[str, Any] = {}
+    if top["reward"] is not None or labelled:
+        add("reward", **labelled)
+        learned = {"reward": out / "reward" / "model"}
+    rl = add("rl", **learned)
+
+    sections = (file.get("eval") or {}) | (flags.get("eval") or {})
+    inherited = ["max_new_tokens", "temperature", "max_length"]
+    for group in (["data", "split", "columns"], ["reward", "reward_weight", "reward_label"], ["judge", "judge_label"]):
+        inherited += [] if group[0] in sections else group
+    add("eval", model=out / "rl" / "model", reference=rl.model, **{name: getattr(rl, name) for name in inherited})
+    return out, stages

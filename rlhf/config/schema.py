@@ -1,0 +1,343 @@
+"""Every setting, once. The flags, `--help`, YAML files, the Python API and docs/settings.md all come from here."""
+
+from collections.abc import Callable
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import NonNegativeFloat as NonNegative
+from pydantic import NonNegativeInt as Count
+from pydantic import PositiveFloat as Positive
+from pydantic import PositiveInt as Size
+
+from rlhf.algorithms import PRESETS, Algorithm, Estimator, KLPlacement, Ratio, Reduction, Scale
+from rlhf.errors import UserError
+
+T = TypeVar("T")
+
+LONGEST_BY_DEFAULT = 4096  # tokens
+
+Location = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)]
+Several = Annotated[list[T], BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])]
+RewardSpec = Location | Callable[..., Any]
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+    @classmethod
+    def implied(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """Defaults that depend on other settings."""
+        return {}
+
+    def idle(self) -> dict[str, str]:
+        """The settings that would change nothing beside the others, each with the reason."""
+        return {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return cls.implied(given) | given
+
+    @model_validator(mode="after")
+    def _refuse_idle(self) -> Self:
+        defaults = {name: field.default for name, field in type(self).model_fields.items()} | self.implied(dict(self))
+        for name, reason in self.idle().items():
+            if getattr(self, name) != defaults[name]:
+                raise UserError(f"the setting {name} would have no effect: {reason}")
+        return self
+
+
+class Reading(Settings):
+    data: Location
+    """A file, a saved `datasets` folder or a Hub data set."""
+    split: str | None = None
+    """The split of a Hub data set or saved folder."""
+    columns: dict[str, str] = {}
+    """Which column holds what, as field=column, for layouts that are not recognised."""
+    max_length: Size | None = None
+    """Tokens of prompt plus reply. By default the model's context, up to 4096."""
+
+
+class Running(Settings):
+    seed: Count = 0
+    """Decides the data order, the samples and new weights."""
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """Of the arithmetic; trainable weights are always fp32. auto takes bf16 where it is fast and accurate."""
+    micro_batch_tokens: Size | None = None
+    """Tokens in one forward pass: sets memory, not results. By default 1024 on a CPU and 8192 on a GPU."""
+    trust_remote_code: bool = False
+    """Run code that comes with a model."""
+
+
+class Formatting(Settings):
+    format: Literal["auto", "chat", "raw"] = "auto"
+    """How text prompts reach the model. auto makes them a user turn if it has a chat template."""
+
+
+class Job(Running, Reading):
+    out: Location
+    """The folder for the results."""
+
+
+class Sampling(Settings):
+    max_new_tokens: Size = 64
+    """The longest reply, in tokens."""
+    temperature: Positive = 1.0
+    """Of sampling. Log-probabilities and KL are taken at this temperature too."""
+
+
+class Rewarding(Settings):
+    reward: Annotated[Several[RewardSpec], Field(min_length=1)]
+    """A reward model or classifier, file.py:function or module:function. Several are summed."""
+    reward_weight: Several[float] = []
+    """One weight for each reward. By default all are 1."""
+    reward_label: Several[str] = []
+    """For each classifier with several labels, the one whose probability is the reward."""
+
+    @model_validator(mode="after")
+    def _count_weights(self) -> Self:
+        if self.reward_weight and len(self.reward_weight) != len(self.reward):
+            raise UserError(f"reward_weight has {len(self.reward_weight)} values for {len(self.reward)} rewards")
+        return self
+
+
+class Judging(Settings):
+    judge: RewardSpec | None = None
+    """A second opinion, given like a reward, that is never trained against."""
+    judge_label: str | None = None
+    """The judge's label, if it is a classifier with several."""
+
+    def idle(self) -> dict[str, str]:
+        return super().idle() | ({} if self.judge else {"judge_label": "there is no judge"})
+
+
+class Training(Formatting, Job):
+    LEARNING_RATES: ClassVar[tuple[float, float]]  # with LoRA, and for all weights
+
+    model: Location
+    """The model to start from: a Hub name or a folder."""
+    learning_rate: Positive = 0.0
+    """Adam's peak learning rate. The default depends on the stage and on lora_rank."""
+    schedule: Literal["linear", "constant"] = "linear"
+    """Of the learning rate. linear warms up over 5% of the steps, then falls toward zero."""
+    lora_rank: Count = 16
+    """Rank of LoRA on every linear layer. 0 trains all weights."""
+    max_grad_norm: Positive = 1.0
+    """Gradients are scaled down to this norm."""
+    held_out: Annotated[float, Field(ge=0, lt=1)] = 0.1
+    """Share of prompts kept out of training. Every stage picks the same ones."""
+    activation_checkpointing: bool = False
+    """Compute each layer again in the backward pass, for less memory."""
+    save_every: Size = 50
+    """Steps between checkpoints."""
+    keep_checkpoints: Size = 2
+    """How many of the newest checkpoints stay on disk."""
+    trackers: Several[Literal["tensorboard", "wandb", "trackio"]] = []
+    """Where else metrics go. By default nothing leaves the run folder."""
+
+    @classmethod
+    def implied(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return {"learning_rate": cls.LEARNING_RATES[given.get("lora_rank") in (0, "0")]}
+
+
+class Supervised(Training):
+    epochs: Size = 1
+    """Passes over the data."""
+    steps: Size | None = None
+    """Optimizer steps. If given, it takes the place of epochs."""
+    batch_size: Size = 16
+    """Rows or pairs in a step, over all processes."""
+
+
+class SFTSettings(Supervised):
+    """Fine-tune a model on demonstrations, with the loss on replies only."""
+
+    LEARNING_RATES = (3e-4, 3e-5)
+
+    chat_template: Location | None = None
+    """A .jinja file, or a model whose chat template and special tokens to take."""
+
+
+class RewardSettings(Supervised):
+    """Train a reward model on preferences, and report its held-out accuracy."""
+
+    LEARNING_RATES = (5e-4, 5e-5)
+
+
+class DPOSettings(Supervised):
+    """Train a model on preferences directly, with no reward model or sampling."""
+
+    LEARNING_RATES = (1e-4, 5e-6)
+
+    kl_coef: Positive = 0.1
+    """DPO's beta: the weight of the KL to the starting model."""
+
+
+class OnlineSettings(Judging, Rewarding, Sampling, Training):
+    """Train a model against a reward, with a KL penalty to where it started."""
+
+    LEARNING_RATES = (3e-4, 1e-5)
+
+    algorithm: Literal[tuple(PRESETS)] = "grpo"  # type: ignore[valid-type]
+    """A preset of the settings from estimator on. By default the command's name."""
+    steps: Size = 100
+    """Rounds of sampling and updating."""
+    prompts_per_step: Size = 8
+    """Prompts in a step, over all processes."""
+    samples_per_prompt: Size = 4
+    """Replies to each prompt."""
+    kl_coef: NonNegative = 0.05
+    """Reward lost for each nat of KL. With kl_budget, its starting value."""
+    kl_budget: Positive | None = None
+    """Nats a reply that the model may move. The run then finds the coefficient."""
+    no_stop_penalty: NonNegative = 0.0
+    """Taken from the reward of a reply that reaches max_new_tokens without stopping."""
+    eval_every: Size = 25
+    """Steps between evaluations on held-out prompts, which choose the exported weights."""
+    sft_data: Location | None = None
+    """Demonstrations whose loss is mixed into every update, prompts_per_step rows at a time."""
+    sft_coef: Positive = 0.1
+    """Weight of that loss."""
+    critic: Literal["shared", "separate"] = "shared"
+    """shared reads the policy's states. separate is a model of its own, started from the reward model."""
+    estimator: Estimator = "group"
+    """How advantages are estimated."""
+    advantage_scale: Scale = "group"
+    """Whose standard deviation divides the advantages."""
+    ratio: Ratio = "token"
+    """The importance ratio: each token's, the reply's, or the reply's geometric mean."""
+    reduction: Reduction = "token"
+    """Weight tokens equally, replies equally, or divide by a constant."""
+    kl_placement: KLPlacement = "reward"
+    """reward gives the true gradient of the KL. k3_loss is the GRPO paper's biased form."""
+    update_epochs: Size = 1
+    """Passes over each step's replies."""
+    minibatches: Size = 1
+    """Updates in each pass."""
+    clip_low: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    """The ratio is clipped at 1 minus this."""
+    clip_high: Positive = 0.2
+    """The ratio is clipped at 1 plus this."""
+    target_kl: Positive | None = None
+    """A step's updates stop once approx_kl, in nats a token, passes this."""
+    discount: Share = 1.0
+    """Of later rewards, for each token."""
+    gae_lambda: Share = 0.95
+    """0 trusts the critic, 1 the sampled return."""
+    value_clip: Positive | None = 0.2
+    """How far a value may move in one step and still lower its loss."""
+    entropy_coef: NonNegative = 0.0
+    """Bonus for each nat of a token's entropy."""
+    dynamic_sampling: bool = False
+    """Replace groups whose rewards are all equal by newly sampled ones."""
+    overlong_penalty: NonNegative = 0.0
+    """A penalty that grows to this over the last fifth of max_new_tokens."""
+
+    @classmethod
+    def implied(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return super().implied(given) | asdict(PRESETS.get(str(given.get("algorithm")), PRESETS["grpo"]))
+
+    @property
+    def choices(self) -> Algorithm:
+        return Algorithm(**{field.name: getattr(self, field.name) for field in fields(Algorithm)})
+
+    def idle(self) -> dict[str, str]:
+        reasons = {
+            "there is no critic": (not self.choices.needs_critic, "critic gae_lambda value_clip"),
+            "a step makes a single update, so raise update_epochs or minibatches": (
+                self.update_epochs == self.minibatches == 1,
+                "clip_low clip_high value_clip target_kl",
+            ),
+            "there is no sft_data": (not self.sft_data, "sft_coef"),
+            "kl_coef is 0": (not self.kl_coef, "kl_placement kl_budget"),
+            "held_out is 0": (not self.held_out, "eval_every judge"),
+        }
+        found = {name: reason for reason, (holds, names) in reasons.items() if holds for name in names.split()}
+        return super().idle() | found
+
+    @model_validator(mode="after")
+    def _check_sizes(self) -> Self:
+        if self.samples_per_prompt < 2 and (self.choices.compares_groups or self.dynamic_sampling):
+            raise UserError(f"{self.algorithm} compares replies to one prompt, so samples_per_prompt must be 2 or more")
+        if self.minibatches > self.prompts_per_step * self.samples_per_prompt:
+            raise UserError("minibatches is more than the replies of a step")
+        return self
+
+
+class EvalSettings(Judging, Rewarding, Sampling, Job):
+    """Compare models with their reference on prompts that they were not trained on."""
+
+    model: Annotated[Several[Location], Field(min_length=1)]
+    """The model to judge. Several go into one report."""
+    reference: Location
+    """The model to compare with: usually the one that training started from."""
+    max_prompts: Size = 256
+    """The most prompts to use."""
+    samples_per_prompt: Size = 4
+    """Replies to each prompt, from each model."""
+    text: Location | None = None
+    """Held-out demonstrations or plain text for perplexity. By default the replies in data, if it has any."""
+
+
+class PairsSettings(Rewarding, Sampling, Formatting, Job):
+    """Sample a model and rank its replies with a reward, giving preference data."""
+
+    model: Location
+    """The model to sample."""
+    max_prompts: Size | None = None
+    """The most prompts to use. By default all."""
+    samples_per_prompt: Annotated[int, Field(ge=2)] = 4
+    """Replies to each prompt. Every two of them make a pair."""
+    min_gap: NonNegative = 0.0
+    """Pairs whose rewards differ by no more than this are left out."""
+
+
+class ScoreSettings(Rewarding, Job):
+    """Score the replies in a file of demonstrations or preferences."""
+
+
+class InspectSettings(Formatting, Reading):
+    """Show what training would see in a file."""
+
+    model: Location | None = None
+    """The model whose tokenizer and chat template to use."""
+    trust_remote_code: bool = False
+    """Run code that comes with a model."""
+    as_json: bool = Field(False, alias="json")
+    """Print JSON."""
+
+
+class ChatSettings(Sampling, Formatting, Running):
+    """Talk to a model, beside its reference if one is given."""
+
+    model: Location
+    """The model to talk to."""
+    reference: Location | None = None
+    """A model that answers too."""
+    system: str | None = None
+    """A system prompt."""
+    max_new_tokens: Size = 256
+    """The longest reply, in tokens."""
+
+
+class SanitySettings(Settings):
+    """Check the algorithms against exact answers."""
+
+    full: bool = False
+    """Add the CartPole runs."""
+    out: Location | None = None
+    """A folder for plots."""
+    seed: Count = 0
+    """The first seed."""
+
+
+class RecipeSettings(Settings):
+    """Copy a shipped recipe and its data out for editing."""
+
+    name: str
+    """The recipe's name."""
+    out: Location = "."
+    """The folder to copy it to."""

@@ -1,0 +1,49 @@
+"""Values to checked settings, with short messages, and settings back to plain values."""
+
+import difflib
+import inspect
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from rlhf.config.paths import relocate
+from rlhf.config.schema import Settings
+from rlhf.errors import UserError
+
+S = TypeVar("S", bound=Settings)
+
+
+def validate(schema: type[S], values: dict[str, Any], prefix: str = "") -> S:
+    """Local paths become absolute, so that the saved settings work from any folder."""
+    try:
+        return schema.model_validate(relocate(values, Path.cwd()))
+    except ValidationError as error:
+        problems: dict[str, str] = {}
+        for problem in sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden"):
+            name = str(problem["loc"][0]).strip()
+            if problem["type"] == "extra_forbidden":
+                close = difflib.get_close_matches(name, schema.model_fields, n=1)
+                message = f"unknown setting {prefix}{name}" + (f" (did you mean {close[0]}?)" if close else "")
+            elif problem["type"] == "missing":
+                message = f"missing setting {prefix}{name} (--{prefix}{name.replace('_', '-')})"
+            else:
+                message = f"{prefix}{name} is {problem['input']!r}: {problem['msg'][0].lower()}{problem['msg'][1:]}"
+            problems.setdefault(name, message)
+        raise UserError("; ".join(problems.values())) from None
+
+
+def plain(settings: Settings) -> dict[str, Any]:
+    """Values that YAML can hold, without the settings that do not apply."""
+    return {name: _plain(value) for name, value in settings if name not in settings.idle()}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    if not callable(value):
+        return value
+    named = value if hasattr(value, "__qualname__") else type(value)
+    file = inspect.getfile(named) if inspect.isfunction(named) else ""
+    installed = "site-packages" in file or not Path(file).is_file()
+    return f"{named.__module__ if installed else Path(file).absolute()}:{named.__qualname__}"

@@ -1,0 +1,99 @@
+"""The one attention function that transformers calls. A layout, passed as a keyword, says who sees whom."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import AttentionInterface
+
+NAME = "rlhf"
+
+# On the CPU, plain products beat the fused kernel, but keep a score for each key until the backward pass.
+_MOST_PLAIN_KEYS = 1024
+
+
+@dataclass(frozen=True)
+class Layer:
+    """What one attention layer asks for."""
+
+    index: int
+    scaling: float
+    softcap: float | None
+    window: int | None
+
+
+class Layout(Protocol):
+    dtype: torch.dtype
+
+    def attend(self, layer: Layer, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """All are [tokens, heads, size]; keys and values may have fewer heads than queries."""
+
+
+class Visibility:
+    """Which keys each query of some batched rows may see: causal, within a window, and `allowed`.
+
+    `query_positions` is [rows, queries], `key_positions` [rows or 1, keys].
+    """
+
+    def __init__(self, query_positions: Tensor, key_positions: Tensor, allowed: Tensor | bool = True) -> None:
+        self._distances = query_positions[:, :, None] - key_positions[:, None, :]
+        self._visible = (self._distances >= 0) & allowed
+        self._biases: dict[tuple[int | None, int], Tensor] = {}
+
+    def bias(self, window: int | None, repeats: int, dtype: torch.dtype) -> Tensor:
+        """[rows, 1, repeats * queries, keys], to add to the scores. Layers that are alike share it."""
+        if (window, repeats) not in self._biases:
+            visible = self._visible & (self._distances < window) if window else self._visible
+            bias = torch.where(visible, 0.0, -1e30).to(dtype)
+            self._biases[window, repeats] = bias.repeat(1, repeats, 1)[:, None]
+        return self._biases[window, repeats]
+
+
+def attend(layer: Layer, queries: Tensor, keys: Tensor, values: Tensor, visibility: Visibility) -> Tensor:
+    """Queries and result are [rows, queries, heads, size]; keys and values [rows, key heads, keys, size]."""
+    rows, length, heads, size = queries.shape
+    # Heads that share keys become more queries, so that keys are never copied for each head.
+    queries = queries.transpose(1, 2).reshape(rows, keys.shape[1], -1, size)
+    bias = visibility.bias(layer.window, heads // keys.shape[1], queries.dtype)
+    if layer.softcap or (keys.is_cpu and (keys.shape[2] <= _MOST_PLAIN_KEYS or not keys.requires_grad)):
+        scores = (queries * layer.scaling) @ keys.mT
+        if layer.softcap:
+            scores = (scores / layer.softcap).tanh() * layer.softcap
+        mixed = scores.add_(bias).softmax(-1).to(values.dtype) @ values
+    else:
+        mixed = F.scaled_dot_product_attention(queries, keys, values, bias, scale=layer.scaling)
+    return mixed.reshape(rows, heads, length, -1).transpose(1, 2)
+
+
+def sliding_windows(config: Any) -> list[int | None]:
+    """Each layer's window. Read from the config, since some models hand theirs to the mask alone."""
+    window = getattr(config, "sliding_window", None)
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    if others := set(kinds) - {"full_attention", "sliding_attention"}:
+        raise NotImplementedError(f"{', '.join(sorted(others))} layers")
+    return [window if kind == "sliding_attention" else None for kind in kinds]
+
+
+def _attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None,
+    *,
+    layout: Layout,
+    windows: list[int | None],
+    **options: Any,
+) -> tuple[Tensor, None]:
+    """Transformers gives [1, heads, tokens, size], and builds no mask for an attention name of ours."""
+    if options.get("s_aux") is not None:
+        raise NotImplementedError("attention sinks")
+    scaling = options.get("scaling") or query.shape[-1] ** -0.5
+    layer = Layer(module.layer_idx, scaling, options.get("softcap"), windows[module.layer_idx])
+    states = (state.squeeze(0).transpose(0, 1).to(layout.dtype) for state in (query, key, value))
+    return layout.attend(layer, *states)[None], None
+
+
+AttentionInterface.register(NAME, _attention)

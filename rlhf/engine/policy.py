@@ -1,0 +1,165 @@
+"""A causal language model: samples replies, and gives the log-probabilities of transcripts."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+
+from rlhf.data import Codec
+from rlhf.data.examples import Ids, Transcript
+from rlhf.engine.head import Head
+from rlhf.engine.loading import Compute, load_model, load_text_side
+from rlhf.engine.probe import relative_error
+from rlhf.engine.projection import Mode
+from rlhf.engine.sampler import Reply, Sampler, Seed
+from rlhf.engine.trunk import Trunk
+from rlhf.engine.weights import Weights
+from rlhf.errors import UserError
+
+
+def acting_states(trunk: Trunk, transcripts: Sequence[Transcript]) -> Tensor:
+    """[actions, hidden]: the state from which each token in a span is chosen. The next-token shift is here."""
+    positions = [[at - 1 for start, end in each.spans for at in range(start, end)] for each in transcripts]
+    return trunk.hidden([each.ids[: each.spans[-1][1] - 1] for each in transcripts], positions)
+
+
+def _targets(transcripts: Sequence[Transcript], states: Tensor) -> Tensor:
+    tokens = [token for each in transcripts for start, end in each.spans for token in each.ids[start:end]]
+    return torch.tensor(tokens, device=states.device)
+
+
+def action_count(transcript: Transcript) -> int:
+    return sum(end - start for start, end in transcript.spans)
+
+
+def transcript_of(prompt: Ids, reply: Reply) -> Transcript:
+    """Exactly the sampled ids: nothing is decoded and encoded again."""
+    return Transcript(prompt + reply.ids, ((len(prompt), len(prompt) + len(reply.ids)),))
+
+
+class Policy:
+    def __init__(
+        self,
+        model: Any,
+        codec: Codec,
+        compute: Compute,
+        lora_rank: int | None = None,
+        token_rows: Sequence[int] = (),
+    ) -> None:
+        self.model, self.codec, self.compute = model, codec, compute
+        self.weights = Weights(model, lora_rank, token_rows)
+        self.trunk = Trunk(model, codec.tokenizer, compute)
+        self.head = Head(model.get_output_embeddings(), self.trunk.config, self.trunk.mode)
+        self.trunk.shrink(lossless_only=lora_rank is not None)
+
+    @classmethod
+    def load(
+        cls,
+        name: str,
+        compute: Compute | None = None,
+        *,
+        lora_rank: int | None = None,
+        format: Literal["auto", "chat", "raw"] = "auto",
+        chat_template: str | None = None,
+        train_fresh_tokens: bool = False,
+    ) -> Self:
+        """`lora_rank` 0 trains all weights, and None loads the model for use only."""
+        compute = compute or Compute()
+        model, missing = load_model(AutoModelForCausalLM, name, compute)
+        if missing:
+            raise UserError(f"{name} is not a causal language model: it lacks the weight {min(missing)}")
+        codec, _ = load_text_side(name, compute, format=format, chat_template=chat_template)
+        if len(codec.tokenizer) > len(model.get_input_embeddings().weight):
+            model.resize_token_embeddings(len(codec.tokenizer))
+        _check_head(model, name)
+        return cls(model, codec, compute, lora_rank, codec.fresh_ids if train_fresh_tokens else ())
+
+    def sample(
+        self, prompts: Sequence[Ids], seeds: Sequence[Seed], *, max_new_tokens: int, temperature: float = 1.0
+    ) -> list[Reply]:
+        """One reply for each prompt and seed. Repeat a prompt to sample it several times at little cost."""
+        sampler = Sampler(self.model, self.trunk, self.head, self.codec.stop_ids, max_new_tokens, temperature)
+        return self.trunk.budget.retry(lambda: sampler(prompts, seeds))
+
+    def read(
+        self, transcripts: Sequence[Transcript], temperature: float = 1.0, *, entropies: bool = False
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """One micro-batch's log-probabilities and entropies, [actions], and states, [actions, hidden]."""
+        states = acting_states(self.trunk, transcripts)
+        return *self.head.logprobs(states, _targets(transcripts, states), temperature, entropies=entropies), states
+
+    def logprobs(self, transcripts: Sequence[Transcript], temperature: float = 1.0) -> list[Tensor]:
+        """[actions] for each of any number of transcripts, without gradients."""
+        return per_action(self.trunk, transcripts, lambda batch: self.read(batch, temperature)[0])
+
+    def save(self, folder: Path) -> None:
+        """Writes a model that plain transformers loads, and that stops where this one does."""
+        generation = self.model.generation_config
+        generation.eos_token_id = sorted(self.codec.stop_ids) or None
+        if generation.pad_token_id is None and self.codec.stop_ids:
+            generation.pad_token_id = min(self.codec.stop_ids)
+        self.weights.save(folder, self.trunk.projections)
+        self.codec.save(folder)
+
+
+@torch.no_grad()
+def per_action(
+    trunk: Trunk, transcripts: Sequence[Transcript], measure: Callable[[list[Transcript]], Tensor]
+) -> list[Tensor]:
+    """Applies `measure`, which gives [actions], by micro-batch. Returns each transcript's part, on the CPU."""
+
+    def split(batch: list[int]) -> Sequence[Tensor]:
+        taken = [transcripts[index] for index in batch]
+        return [part.clone() for part in measure(taken).cpu().split([action_count(each) for each in taken])]
+
+    return trunk.map([each.ids for each in transcripts], split)
+
+
+class Reference:
+    """The model that a policy started as: the policy with its adapter off, or a frozen model of its own."""
+
+    def __init__(self, policy: Policy, *, adapter_off: bool) -> None:
+        self.policy = policy
+        self._adapter_off = adapter_off
+        self.active = policy.trunk.without_adapter if adapter_off else nullcontext
+
+    def logprobs(self, transcripts: Sequence[Transcript], temperature: float = 1.0) -> list[Tensor]:
+        with self.active():
+            return self.policy.logprobs(transcripts, temperature)
+
+    def is_same_as(self, policy: Policy) -> bool:
+        return policy is self.policy and not self._adapter_off
+
+    def contrast(self, policy: Policy, transcripts: Sequence[Transcript], temperature: float) -> list[Tensor]:
+        """[actions, 2] for each transcript: the exact KL(policy ‖ reference), and the reference's log-probability."""
+
+        def measure(batch: list[Transcript]) -> Tensor:
+            states = acting_states(policy.trunk, batch)
+            with self.active():
+                reference_states = acting_states(self.policy.trunk, batch)
+            return policy.head.contrast(
+                states, self.policy.head, reference_states, _targets(batch, states), temperature
+            )
+
+        return per_action(policy.trunk, transcripts, measure)
+
+
+@torch.no_grad()
+def _check_head(model: Any, name: str) -> None:
+    """The tiled head has to give the model's own distribution, and the model must not see ahead."""
+    tokens = torch.arange(6, device=model.device)[None] % len(model.get_input_embeddings().weight)
+    outputs: list[Any] = []
+    with model.base_model.register_forward_hook(lambda module, inputs, output: outputs.append(output)):
+        expected = model(torch.cat([tokens, tokens.clamp(max=2)])).logits.float().log_softmax(-1)
+    head = Head(model.get_output_embeddings(), model.config.get_text_config(), Mode())
+    if (
+        not outputs
+        or relative_error(head.logits(outputs[0].last_hidden_state[0], 1.0).log_softmax(-1), expected[0]) > 1e-3
+    ):
+        raise UserError(f"{name} is not supported: its logits are not a linear function of its last states")
+    if relative_error(expected[1, :3], expected[0, :3]) > 1e-3:
+        raise UserError(f"{name} is not a causal language model: its outputs depend on later tokens")

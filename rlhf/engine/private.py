@@ -1,0 +1,27 @@
+"""Every use of an API that its library does not promise to keep. tests/engine/test_private.py watches them."""
+
+import platform
+
+import torch
+from torch import Tensor
+
+HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
+
+
+def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear` without autograd. PyTorch gives fp32 products to MKL, which is half as fast on AMD."""
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+
+
+def onednn_pack(weight: Tensor, rows: int) -> Tensor:
+    """The weight in oneDNN's own layout, which saves a reordering in each product with few rows."""
+    return torch.ops.mkldnn._reorder_linear_weight(weight, rows)
+
+
+def version(tensor: Tensor) -> int:
+    """A number that changes when the tensor is written to."""
+    return tensor._version
+
+
+def attention_name(config: object) -> str:
+    return config._attn_implementation  # type: ignore[attr-defined]

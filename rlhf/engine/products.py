@@ -1,0 +1,60 @@
+"""Matrix products by the fastest route that the hardware has, and copies of weights made for them."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rlhf.engine import private
+
+# Below this many multiplications, a call into oneDNN costs more than it saves.
+_WORTH_ONEDNN = 2**20
+
+
+def has_bf16(device: torch.device) -> bool:
+    """Whether bf16 runs in hardware. Emulated, it is several times slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    capabilities = torch.cpu.get_capabilities()
+    return device.type == "cpu" and any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16"))
+
+
+def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """inputs [..., in] times weight [out, in] transposed, plus bias. Not for autograd."""
+    if weight.is_mkldnn or (
+        private.HAS_ONEDNN
+        and weight.is_cpu
+        and weight.dtype == torch.float32
+        and inputs.numel() * len(weight) >= _WORTH_ONEDNN
+    ):
+        return private.onednn_linear(inputs, weight, bias)
+    return F.linear(inputs, weight, bias)
+
+
+def packed(weight: Tensor, rows: int) -> Tensor:
+    """`weight` laid out for many products with about `rows` rows each."""
+    native = weight.dtype == torch.float32 or has_bf16(weight.device)
+    if private.HAS_ONEDNN and weight.is_cpu and native and weight.numel() * 16 >= _WORTH_ONEDNN:
+        return private.onednn_pack(weight.contiguous(), rows)
+    return weight
+
+
+class Derived:
+    """A tensor computed from some parameters, and computed again only after one of them changes."""
+
+    def __init__(self, sources: Sequence[Tensor], compute: Callable[[torch.dtype], Tensor]) -> None:
+        self._sources, self._compute = sources, compute
+        self.forget()
+
+    def forget(self) -> None:
+        self._stamp: tuple[object, ...] = ()
+        self._value = torch.empty(0)
+
+    def __call__(self, dtype: torch.dtype) -> Tensor:
+        stamp = (dtype, *map(private.version, self._sources))
+        if stamp != self._stamp:
+            self.forget()
+            with torch.no_grad(), torch.autocast(self._sources[0].device.type, enabled=False):
+                self._value, self._stamp = self._compute(dtype), stamp
+        return self._value

@@ -1,0 +1,150 @@
+"""A transformers model without its head: sequences in, hidden states out, by the fastest exact path."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from rlhf.core.masked import length_mask
+from rlhf.data.examples import Ids
+from rlhf.engine import attention, private, probe
+from rlhf.engine.batching import micro_batches
+from rlhf.engine.elementwise import install_elementwise
+from rlhf.engine.loading import Compute, context_length
+from rlhf.engine.packing import Pack
+from rlhf.engine.products import has_bf16
+from rlhf.engine.projection import Mode, install_projections
+from rlhf.runtime.cluster import Cluster
+
+T = TypeVar("T")
+
+_EXACT = 2e-3  # relative error of the packed path in fp32
+_CLOSE = 0.04  # relative error of bf16, beyond which `auto` stays in fp32
+_WORTH_BF16 = 256  # hidden size
+
+
+class Trunk:
+    """`obstacle` says why the model runs on the stock padded path, and is empty on the packed one."""
+
+    def __init__(self, model: Any, tokenizer: Any, compute: Compute) -> None:
+        self.body, self.config = model.base_model, model.config.get_text_config()
+        self.device, self.budget, self.mode = compute.device, compute.budget, Mode()
+        self.context = context_length(self.config, tokenizer)
+        self.probe = probe.probe_sequences(tokenizer, self.context)
+        self.obstacle = "not probed yet"
+        if getattr(self.config, "attn_logit_softcapping", None):
+            model.set_attn_implementation("eager")  # the default kernel leaves the cap out
+
+        with torch.no_grad(), probe.short_window(self.config):
+            expected = self._probe_states()
+            self.projections = install_projections(self.body, self.mode)
+            install_elementwise(self.body, self.mode)
+            self._try_packing(model, expected)
+            self._choose_precision(compute, expected)
+        if not self.obstacle:
+            self._windows = attention.sliding_windows(self.config)
+        if compute.activation_checkpointing:
+            for layer in self.body.modules():
+                if isinstance(layer, GradientCheckpointingLayer):
+                    layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+
+    def _probe_states(self) -> Tensor:
+        return self.hidden(self.probe, [range(len(ids)) for ids in self.probe])
+
+    def _try_packing(self, model: Any, expected: Tensor) -> None:
+        stock = private.attention_name(model.config)
+        try:
+            self._windows = attention.sliding_windows(self.config)
+            model.set_attn_implementation(attention.NAME)
+            if private.attention_name(model.config) != attention.NAME:
+                raise NotImplementedError("an attention of its own")
+            self.obstacle = ""
+            if probe.relative_error(self._probe_states(), expected) > _EXACT:
+                raise NotImplementedError("layers that give other results when packed")
+        except Exception as error:  # an unforeseen architecture can fail in any way
+            self.obstacle = str(error) if isinstance(error, NotImplementedError) else "layers that cannot be packed"
+            model.set_attn_implementation(stock)
+
+    def _choose_precision(self, compute: Compute, expected: Tensor) -> None:
+        worthwhile = has_bf16(self.device) and expected.shape[-1] >= _WORTH_BF16
+        if compute.precision == "bf16" or (compute.precision == "auto" and worthwhile):
+            self.mode.dtype = torch.bfloat16
+            if compute.precision == "auto" and probe.relative_error(self._probe_states(), expected) > _CLOSE:
+                self.mode.dtype = torch.float32
+
+    def hidden(self, sequences: Sequence[Ids], positions: Sequence[Sequence[int]]) -> Tensor:
+        """[all positions, hidden]: the final states at `positions[i]` of `sequences[i]`, in one pass."""
+        if self.obstacle:
+            inputs = self.padded(sequences)
+            with self.autocast():
+                states = self.body(**inputs).last_hidden_state
+            paths = list(np.arange(states.shape[:2].numel()).reshape(states.shape[:2]))
+        else:
+            pack = Pack(sequences, self.device, self.mode.dtype)
+            states, paths = self.run(pack.tokens, pack.positions, pack), pack.paths
+        slots = np.concatenate([path[list(wanted)] for path, wanted in zip(paths, positions, strict=True)])
+        return states.flatten(0, -2).index_select(0, torch.from_numpy(slots).to(self.device))
+
+    def run(self, tokens: Tensor, positions: Tensor, layout: attention.Layout) -> Tensor:
+        """[tokens, hidden] from one row of [tokens] on the packed path."""
+        with self.autocast():
+            output = self.body(
+                input_ids=tokens[None],
+                position_ids=positions[None],
+                use_cache=False,
+                layout=layout,
+                windows=self._windows,
+            )
+        return output.last_hidden_state.squeeze(0)
+
+    def padded(self, sequences: Sequence[Ids]) -> dict[str, Any]:
+        """The stock path's arguments. The mask comes from lengths, so the padding's id does not matter."""
+        mask = length_mask([len(ids) for ids in sequences], self.device)
+        tokens = torch.tensor([token for ids in sequences for token in ids], device=self.device)
+        inputs = {"input_ids": torch.zeros_like(mask, dtype=torch.long).masked_scatter(mask, tokens)}
+        caching = {"use_cache": False} if hasattr(self.config, "use_cache") else {}
+        return inputs | {"attention_mask": mask.long()} | caching
+
+    def micro_batches(self, items: Sequence[Sequence[Ids]], cluster: Cluster | None = None) -> list[list[int]]:
+        """Positions of `items`: all of them, or this process's share in `cluster`."""
+        return micro_batches(items, self.budget.tokens, shares_prefixes=not self.obstacle, cluster=cluster or Cluster())
+
+    def map(self, sequences: Sequence[Ids], work: Callable[[list[int]], Sequence[T]]) -> list[T]:
+        """One result for each sequence, in order. `work` gets the positions of one micro-batch at a time."""
+
+        def run() -> list[T]:
+            results: dict[int, T] = {}
+            for batch in self.micro_batches([[ids] for ids in sequences]):
+                results |= zip(batch, work(batch), strict=True)
+            return [results[index] for index in range(len(sequences))]
+
+        return self.budget.retry(run)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.mode.dtype == torch.bfloat16)
+
+    @contextmanager
+    def without_adapter(self) -> Iterator[None]:
+        before, self.mode.adapter = self.mode.adapter, False
+        try:
+            yield
+        finally:
+            self.mode.adapter = before
+
+    def shrink(self, *, lossless_only: bool) -> None:
+        """Stores frozen linear weights in the compute type, so that they need no second copy."""
+        if self.obstacle or self.mode.dtype == torch.float32:
+            return
+        for projection in self.projections:
+            weight = projection.base.weight
+            if not weight.requires_grad:
+                with self.without_adapter():
+                    small = projection.oriented(projection.matrix())
+                if not lossless_only or torch.equal(small.float(), weight):
+                    weight.data = small

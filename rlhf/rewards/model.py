@@ -1,0 +1,36 @@
+"""A reward model or classifier as a reward. It tokenizes the text itself."""
+
+from collections.abc import Sequence
+
+from rlhf.engine import Scorer
+from rlhf.errors import UserError
+from rlhf.rewards.completion import Completion
+
+
+class ModelReward:
+    """A one-number model gives its calibrated score, and a classifier the probability of `label`."""
+
+    def __init__(self, scorer: Scorer, name: str, label: str | None = None) -> None:
+        self.scorer, self.name = scorer, name
+        self.shortened = 0  # texts so far that were beyond the model's context
+        config = scorer.model.config
+        self._exclusive = config.problem_type != "multi_label_classification"
+        self._label = _label_index(config.id2label, label, name) if config.num_labels > 1 else None
+
+    def __call__(self, completions: Sequence[Completion]) -> list[float | None]:
+        prompts, replies = [each.prompt.content for each in completions], [each.reply for each in completions]
+        encoded = self.scorer.codec.scoring_ids(prompts, replies, self.scorer.trunk.context)
+        self.shortened += encoded.shortened
+        logits = self.scorer.logits(encoded.items)
+        if self._label is None:
+            return self.scorer.calibration(logits[:, 0]).tolist()
+        return (logits.softmax(-1) if self._exclusive else logits.sigmoid())[:, self._label].tolist()
+
+
+def _label_index(labels: dict[int, str], wanted: str | None, name: str) -> int:
+    """With none chosen, only a label that says "positive" is safe to assume: LABEL_1 might mean toxic."""
+    for index, label in labels.items():
+        if label.casefold() == (wanted or "positive").casefold():
+            return int(index)
+    problem = f"has no label {wanted}" if wanted else "has several labels"
+    raise UserError(f"{name} {problem}: set reward_label or judge_label to one of {', '.join(labels.values())}")

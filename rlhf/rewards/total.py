@@ -1,0 +1,76 @@
+"""Several rewards as one."""
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from rlhf.engine import Compute, Scorer
+from rlhf.errors import UserError
+from rlhf.rewards.completion import Completion, Reward
+from rlhf.rewards.function import FunctionReward, import_function, names_function
+from rlhf.rewards.model import ModelReward
+
+
+@dataclass(frozen=True)
+class Score:
+    """`total` is NaN for a completion that cannot be compared with the others. `parts` are unweighted."""
+
+    total: float
+    parts: dict[str, float]
+
+
+class WeightedReward:
+    def __init__(self, rewards: Sequence[Reward], weights: Sequence[float] = ()) -> None:
+        self.rewards, self._weights = rewards, weights or [1.0] * len(rewards)
+        names = [reward.name for reward in rewards]
+        self._names = [name if names.count(name) == 1 else f"{name}_{at + 1}" for at, name in enumerate(names)]
+
+    @classmethod
+    def load(
+        cls,
+        specs: Sequence[str | Callable[..., Any]],
+        compute: Compute,
+        *,
+        weights: Sequence[float] = (),
+        labels: Sequence[str] = (),
+        columns: Collection[str] = (),
+    ) -> Self:
+        """`labels` go, in order, to the classifiers that have several. `columns` are those of the data."""
+        rewards: list[Reward] = []
+        unused = list(labels)
+        for spec in specs:
+            if callable(spec) or names_function(spec):
+                rewards.append(FunctionReward(spec if callable(spec) else import_function(spec), columns))
+            else:
+                scorer, path = Scorer.load(spec, compute), Path(spec)
+                label = unused.pop(0) if unused and scorer.model.config.num_labels > 1 else None
+                rewards.append(ModelReward(scorer, path.parent.name if path.name == "model" else path.name, label))
+        if unused:
+            raise UserError(f"the label {unused[0]} would have no effect: no classifier is left to take it")
+        return cls(rewards, weights)
+
+    @property
+    def shortened(self) -> int:
+        """How many texts a reward model has had to shorten so far, in this process."""
+        return sum(reward.shortened for reward in self.rewards if isinstance(reward, ModelReward))
+
+    def __call__(self, completions: Sequence[Completion]) -> list[Score]:
+        """A reward that gives None for every reply to a prompt is left out of that prompt's sums.
+
+        If it gives None for only some, those get no total: a zero in its place would rank them falsely.
+        """
+        totals = [0.0] * len(completions)
+        scored: set[int] = set()
+        parts: list[dict[str, float]] = [{} for _ in completions]
+        for reward, name, weight in zip(self.rewards, self._names, self._weights, strict=True):
+            scores = reward(completions)
+            applies = {id(each.prompt) for each, score in zip(completions, scores, strict=True) if score is not None}
+            scored |= applies
+            for row, score in enumerate(scores):
+                parts[row][name] = score if score is not None and math.isfinite(score) else math.nan
+                if id(completions[row].prompt) in applies:
+                    totals[row] += weight * parts[row][name]
+        rows = zip(completions, totals, parts, strict=True)
+        return [Score(total if id(each.prompt) in scored else math.nan, part) for each, total, part in rows]

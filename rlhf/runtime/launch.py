@@ -1,0 +1,71 @@
+"""The cluster that Accelerate provides, with its trackers."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from accelerate import Accelerator
+from accelerate.utils import gather_object
+from torch import Tensor
+
+from rlhf.errors import UserError
+from rlhf.runtime.cluster import Cluster
+
+T = TypeVar("T")
+
+
+class Launched(Cluster):
+    """The processes that `accelerate launch` started, or this one alone on its best device.
+
+    Models are not wrapped in DistributedDataParallel. Processes run different numbers of micro-batches,
+    even none, so gradients are summed once an optimizer step instead.
+    """
+
+    _BUCKET = 2**24  # elements reduced at a time
+
+    def __init__(self, trackers: Sequence[str] = (), folder: Path | None = None) -> None:
+        for tracker in trackers:
+            if not find_spec(tracker):
+                raise UserError(f"the tracker {tracker} is not installed: pip install {tracker}")
+        if (precision := os.environ.get("ACCELERATE_MIXED_PRECISION", "no")) not in ("no", "bf16"):
+            raise UserError(f"mixed_precision {precision} is not supported: use bf16 or no")
+        for mode in ("FSDP", "DEEPSPEED", "MEGATRON_LM", "PARALLELISM_CONFIG"):
+            if os.environ.get(f"ACCELERATE_USE_{mode}", "").lower() == "true":
+                raise UserError(f"{mode} launches are not supported: use a data-parallel Accelerate config")
+        self.accelerator = Accelerator(log_with=list(trackers) or None, project_dir=folder)
+        self.rank = self.accelerator.process_index
+        self.size = self.accelerator.num_processes
+        self.device = self.accelerator.device
+        if self.device.type == "cpu":
+            self.device = torch.device("cpu")  # Accelerate numbers it, and tensors do not
+
+    def gather(self, items: list[T]) -> list[T]:
+        return gather_object(items)
+
+    def sum_in_place(self, tensors: Sequence[Tensor]) -> None:
+        if self.size == 1:
+            return
+        bucket: list[Tensor] = []
+        for tensor in tensors:
+            bucket.append(tensor)
+            if tensor is tensors[-1] or sum(part.numel() for part in bucket) >= self._BUCKET:
+                total = self.accelerator.reduce(torch.cat([part.flatten() for part in bucket]), "sum")
+                for part, summed in zip(bucket, total.split([part.numel() for part in bucket]), strict=True):
+                    part.copy_(summed.view_as(part))
+                bucket = []
+
+    def start_tracking(self, settings: Mapping[str, Any]) -> None:
+        simple = {name: v if isinstance(v, int | float | str) else json.dumps(v) for name, v in settings.items()}
+        self.accelerator.init_trackers("rlhf", simple)
+
+    def track(self, step: int, metrics: Mapping[str, float]) -> None:
+        self.accelerator.log(dict(metrics), step=step)
+
+    def end_tracking(self) -> None:
+        # Accelerate's own `end_training` would also end the process group, which later stages need.
+        for tracker in self.accelerator.trackers:
+            tracker.finish()

@@ -1,0 +1,45 @@
+"""`rlhf chat`: talk to a model, beside its reference if asked."""
+
+import sys
+from itertools import count
+
+from rlhf.config.schema import ChatSettings
+from rlhf.data import Content, Message, Prompt
+from rlhf.engine import Policy
+from rlhf.stages.stage import start
+
+
+def chat(settings: ChatSettings) -> None:
+    """Both models answer the same conversation, which goes on from the trained model's reply."""
+    _, terminal, compute = start(settings)
+    names = {"model": settings.model, "reference": settings.reference}
+    models = {role: Policy.load(name, compute, format=settings.format) for role, name in names.items() if name}
+    codec, context = models["model"].codec, min(model.trunk.context for model in models.values())
+    converses = codec.expects_chat or settings.system is not None
+    opening: list[Message] = [{"role": "system", "content": settings.system}] if settings.system else []
+    turns = opening
+    if sys.stdin.isatty():
+        hint = "Say something. An empty line starts afresh" if converses else "Type a text for the model to continue"
+        terminal.say(f"{hint}, and Ctrl-D ends.")
+    for turn in count():
+        try:
+            line = input("you: " if sys.stdin.isatty() else "")
+        except EOFError:
+            return
+        if not line.strip():
+            turns = opening
+            continue
+        asked = [*turns, {"role": "user", "content": line}]
+        content: Content = asked if converses else line
+        encoded = codec.encode_prompts([Prompt(content)], context - settings.max_new_tokens)
+        if not encoded.items:
+            terminal.say(f"That leaves no room for a reply of {settings.max_new_tokens} tokens in {context}.")
+            continue
+        if encoded.shortened:
+            terminal.say("(The oldest turns no longer fit, and are left out.)")
+        for role, model in models.items():
+            sampling = {"max_new_tokens": settings.max_new_tokens, "temperature": settings.temperature}
+            text = codec.reply_text(model.sample([encoded.items[0].ids], [(settings.seed, turn)], **sampling)[0].ids)
+            terminal.say(f"{role}: {text if converses else line + text}")
+            if role == "model":
+                turns = [*asked, {"role": "assistant", "content": text}]

@@ -1,0 +1,157 @@
+"""`rlhf ppo`, `rlhf grpo` and `rlhf rloo`: a language model on the one online loop."""
+
+import math
+import statistics
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict
+from typing import Any
+
+from torch import Tensor
+
+from rlhf import data
+from rlhf.config.schema import OnlineSettings
+from rlhf.engine import Scorer
+from rlhf.engine.critic import Critic, SeparateCritic, SharedCritic
+from rlhf.errors import UserError
+from rlhf.rewards.model import ModelReward
+from rlhf.rewards.total import WeightedReward
+from rlhf.stages.examiner import Examiner
+from rlhf.stages.selection import Checked, Selection
+from rlhf.stages.training import TrainingStage
+from rlhf.train.kl_control import KLControl
+from rlhf.train.language import LanguageAgent, PromptSource, finite_mean
+from rlhf.train.offline import Imitation
+from rlhf.train.online import OnlineLoop
+from rlhf.train.order import stream
+from rlhf.train.update import Part, Term
+
+_CHECK_PROMPTS, _CHECK_REPLIES = 64, 128
+_SHARED_CRITIC_RATE = 1e-3
+_BUDGET_AIM = 0.92  # just below the budget, so that most checks fall within it
+
+
+class Online(TrainingStage[OnlineSettings]):
+    COMMAND = "rl"
+
+    def build(self) -> OnlineLoop[data.Transcript]:
+        settings, self.steps = self.settings, self.settings.steps
+        reward, judge = self.load_reward(settings), self.load_judge(settings)
+        self.policy = policy = self.load_policy()
+        prompts, held_out = data.split(self.prompts(policy, settings.max_new_tokens), settings.held_out)
+        if not prompts:
+            raise UserError(f"every prompt of {settings.data} is held out: lower held_out, or add data")
+        reference = self.load_reference(policy)
+        critic, critic_parts = self._critic(reward) if settings.choices.needs_critic else (None, [])
+
+        # Half of the held-out prompts choose the weights, and the other half stay untouched for the report.
+        self.check_prompts = data.split(held_out, settings.held_out / 2)[0][:_CHECK_PROMPTS]
+        if not self.check_prompts and (judge or settings.kl_budget):
+            self.terminal.say("rl: too few prompts are held out to choose weights by, so the last are exported")
+        replies = min(8, _CHECK_REPLIES // max(len(self.check_prompts), 1))
+        self.examiner = Examiner(reference, reward, judge, settings, replies, self.cluster)
+        self.selection = Selection(policy.weights.trainable, settings.kl_budget)
+
+        agent = LanguageAgent(policy, critic, settings.temperature, self.cluster)
+        self.source = PromptSource(
+            agent,
+            reference,
+            reward,
+            prompts,
+            prompts_per_step=settings.prompts_per_step,
+            samples_per_prompt=settings.samples_per_prompt,
+            horizon=settings.max_new_tokens,
+            seed=settings.seed,
+            no_stop_penalty=settings.no_stop_penalty,
+            overlong_penalty=settings.overlong_penalty,
+        )
+        self.online = OnlineLoop(
+            agent,
+            self.source,
+            settings.choices,
+            self.updater(policy.weights.trainable, *critic_parts),
+            kl=KLControl(settings.kl_coef, settings.kl_budget and settings.kl_budget * _BUDGET_AIM, self.steps),
+            seed=settings.seed,
+            extra_terms=self._imitation(settings.sft_data) if settings.sft_data else lambda step: (),
+        )
+        return self.online
+
+    def _critic(self, reward: WeightedReward) -> tuple[Critic, list[Part]]:
+        settings, policy = self.settings, self.policy
+        if settings.critic == "shared":
+            shared = SharedCritic(policy.head.matrix().shape[1], self.compute.device)
+            return shared, [Part(shared.trainable, _SHARED_CRITIC_RATE)]
+        # A critic reads the policy's ids. A reward model that cannot gives way to the policy's own start.
+        suitable = [
+            str(spec)
+            for spec, part in zip(settings.reward, reward.rewards, strict=True)
+            if isinstance(part, ModelReward) and part.scorer.can_read(policy)
+        ]
+        name = suitable[0] if suitable else settings.model
+        scorer = Scorer.load(name, self.compute, lora_rank=settings.lora_rank)
+        self.describe(f"the critic starts from {name},", scorer)
+        separate = SeparateCritic(scorer)
+        return separate, [Part(separate.trainable, settings.learning_rate)]
+
+    def _imitation(self, source: str) -> Callable[[int], Iterator[Term]]:
+        settings, policy, rows = self.settings, self.policy, data.load(source)
+        encoded = policy.codec.encode_demonstrations(rows.demonstrations(), self.longest(policy.trunk.context))
+        self.demonstrations = items = data.split(self.kept(encoded, "rows", rows), settings.held_out)[0]
+        if not items:
+            raise UserError(f"every prompt of {source} is held out: lower held_out, or add data")
+
+        def terms(step: int) -> Iterator[Term]:
+            span = range(step * settings.prompts_per_step, (step + 1) * settings.prompts_per_step)
+            batch = [items[index] for index in stream(len(items), settings.seed, span)]
+            for term in Imitation(policy, self.cluster).terms(batch):
+                yield Term(settings.sft_coef * term.loss, {"sft_loss": term.loss.detach()})
+
+        return terms
+
+    def observe(self, step: int) -> dict[str, float]:
+        samples = [
+            {
+                "step": step,
+                "prompt": each.completion.prompt.content,
+                "completion": each.completion.reply,
+                "reward": each.score.total,
+            }
+            for each in self.source.latest[0][:4]
+        ]
+        self.write(lambda: self.folder.log("samples.jsonl", samples))
+        settings = self.settings
+        closing = step == self.steps and (self.selection.checks or settings.judge or settings.kl_budget)
+        return self._check(step) if self.check_prompts and (closing or step % settings.eval_every == 0) else {}
+
+    def _check(self, step: int) -> dict[str, float]:
+        """Every check uses the same random numbers, so that checks differ mostly by their weights."""
+        seeds = [(self.settings.seed, 0, index) for index in range(len(self.check_prompts))]
+        groups = [examined.samples for examined in self.examiner(self.policy, self.check_prompts, seeds)]
+        names = ("reward", "kl", "judge") if self.examiner.judge else ("reward", "kl")
+        means = {name: [finite_mean([getattr(each, name) for each in group]) for group in groups] for name in names}
+        if scores := [score for score in means.get("judge", means["reward"]) if math.isfinite(score)]:
+            error = statistics.pstdev(scores) / math.sqrt(len(scores))
+            self.selection.offer(Checked(step, statistics.fmean(scores), error, finite_mean(means["kl"])))
+        return {f"eval_{name}": finite_mean(values) for name, values in means.items()}
+
+    def extra_state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        weights = {f"chosen.{index}": weight for index, weight in enumerate(self.selection.weights)}
+        return weights, {"checks": [asdict(check) for check in self.selection.checks]}
+
+    def restore_extra(self, tensors: Mapping[str, Tensor], state: Mapping[str, Any]) -> None:
+        self.selection.checks = [Checked(**check) for check in state["checks"]]
+        self.selection.weights = [tensors[f"chosen.{index}"].clone() for index in range(len(tensors))]
+
+    def export(self) -> dict[str, Any]:
+        results: dict[str, Any] = {"steps": self.steps, "exported_step": self.steps}
+        seen: list[object] = [*self.source.drawn(0, self.online.draws), *getattr(self, "demonstrations", ())]
+        if self.selection.checks:
+            self.selection.adopt()
+            chosen, scorer = self.selection.chosen, "judge" if self.examiner.judge else "reward"
+            results |= {"exported_step": chosen.step, f"held_out_{scorer}": chosen.score, "held_out_kl": chosen.kl}
+            over = " (no check was within the budget)" if chosen.kl > (self.settings.kl_budget or math.inf) else ""
+            self.terminal.say(
+                f"rl: exporting step {chosen.step}: held-out {scorer} {chosen.score:.3f} at {chosen.kl:.2f} nats{over}"
+            )
+            seen += self.check_prompts
+        self.export_policy(self.policy, seen, results)
+        return results

@@ -1,0 +1,189 @@
+"""What all stages share: processes, the terminal, data with its counts, and the folder for results."""
+
+import gc
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Generic, Self, TypeVar
+
+import torch
+
+from rlhf import data
+from rlhf.config.schema import LONGEST_BY_DEFAULT, Job, Judging, Rewarding, Running
+from rlhf.config.validation import plain
+from rlhf.engine import Budget, Compute, Policy, Scorer
+from rlhf.errors import UserError
+from rlhf.evaluation import Report, RewardReport
+from rlhf.rewards.model import ModelReward
+from rlhf.rewards.total import WeightedReward
+from rlhf.runtime.console import Terminal
+from rlhf.runtime.folder import RunFolder
+from rlhf.runtime.launch import Launched
+from rlhf.runtime.process import keep_freed_memory, quiet_libraries
+from rlhf.runtime.storage import model_fingerprint, writing
+
+S = TypeVar("S", bound=Job)
+T = TypeVar("T")
+
+# A job may be continued with other values of these.
+_FREE = {
+    *("out", "steps", "epochs", "save_every", "keep_checkpoints", "trackers", "trust_remote_code"),
+    *("micro_batch_tokens", "activation_checkpointing", "precision"),
+}
+
+
+@dataclass(frozen=True)
+class Result:
+    """A finished stage: its folder, and its closing figures."""
+
+    out: Path
+    summary: Mapping[str, Any]
+
+    @property
+    def model(self) -> Path:
+        """The exported model of a training stage."""
+        return self.out / "model"
+
+
+def start(settings: Running) -> tuple[Launched, Terminal, Compute]:
+    keep_freed_memory()
+    quiet_libraries()
+    torch.manual_seed(settings.seed)  # new weights are then the same on every process
+    cluster = Launched(getattr(settings, "trackers", ()), Path(getattr(settings, "out", ".")))
+    terminal = Terminal(quiet=not cluster.is_main)
+    budget = Budget(settings.micro_batch_tokens or (1024 if cluster.device.type == "cpu" else 8192), terminal.say)
+    checkpointing = getattr(settings, "activation_checkpointing", False)
+    return (
+        cluster,
+        terminal,
+        Compute(cluster.device, settings.precision, budget, checkpointing, settings.trust_remote_code),
+    )
+
+
+class Stage(Generic[S]):
+    """Use as a context manager, which holds the folder, and call `run`."""
+
+    COMMAND: ClassVar[str]
+    PRODUCT: ClassVar[str]  # the file or folder that the user is after
+
+    def __init__(self, settings: S) -> None:
+        self.settings, self.out = settings, Path(settings.out).absolute()
+        self.cluster, self.terminal, self.compute = start(settings)
+        self.data = data.load(settings.data, columns=settings.columns, split=settings.split)
+        self.notes: dict[str, str] = {}
+        self.folder = RunFolder(self.out, self._identity())
+
+    def _identity(self) -> dict[str, Any]:
+        """Data and models count by their contents, so they may move but not change."""
+        identity = {name: value for name, value in plain(self.settings).items() if name not in _FREE}
+        for name in ("model", "reference", "reward", "judge"):
+            if value := identity.get(name):
+                identity[name] = [model_fingerprint(each) for each in (value if isinstance(value, list) else [value])]
+        for name in ("data", "sft_data", "text"):
+            if identity.get(name):
+                rows = self.data if name == "data" else data.load(identity[name])
+                identity[name] = f"{rows.rows} rows, contents {rows.fingerprint}"
+        return {"command": self.COMMAND, **identity}
+
+    def __enter__(self) -> Self:
+        try:
+            self.finished = self.cluster.on_main(self.folder.open)
+        except BaseException:
+            self.folder.close()
+            raise
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.folder.close()
+        self.cluster.end_tracking()
+
+    def run(self) -> Result:
+        """Does whatever is left to do."""
+        extent = {name: value for name, value in self.settings if name in ("steps", "epochs")}
+        if self.finished and self.finished["extent"] == extent and (self.out / self.PRODUCT).exists():
+            self.terminal.say(f"{self.COMMAND}: already finished.")
+            summary = self.finished["summary"]
+        else:
+            summary = self.work()
+            self.write(lambda: self.folder.finish({"extent": extent, "summary": summary}))
+        self.terminal.say(f"{self.COMMAND}: see {self.out / self.PRODUCT}")
+        return Result(self.out, summary)
+
+    def work(self) -> dict[str, Any]:
+        """Loads, calls `begin` once nothing can be wrong with the input, works, and returns closing figures."""
+        raise NotImplementedError
+
+    def begin(self) -> None:
+        self.write(lambda: self.folder.begin(plain(self.settings) | {"out": str(self.out)}))
+
+    def write(self, action: Callable[[], T]) -> T:
+        """Only the main process writes. The others wait, and learn if it failed."""
+        return self.cluster.on_main(action)
+
+    def write_report(self, report: Report | RewardReport) -> None:
+        def write() -> None:
+            with writing(self.out / "report.html"):
+                report.write(self.out)
+
+        self.write(write)
+        self.terminal.show(report)
+
+    def describe(self, name: str, model: Policy | Scorer) -> None:
+        precision = "bf16" if model.trunk.mode.dtype == torch.bfloat16 else "fp32"
+        place = self.cluster.device.type + (f", {self.cluster.size} processes" if self.cluster.size > 1 else "")
+        line = f"{self.COMMAND}: {name} in {precision} on {place}"
+        if model.trunk.obstacle and (isinstance(model, Policy) or model.is_decoder):
+            line += f", on the slower padded path since it has {model.trunk.obstacle}"
+        self.terminal.say(line)
+
+    def longest(self, context: int) -> int:
+        """The most tokens of prompt plus reply."""
+        if self.settings.max_length and self.settings.max_length > context:
+            raise UserError(f"max_length is {self.settings.max_length}, but the model's context is {context} tokens")
+        return self.settings.max_length or min(context, LONGEST_BY_DEFAULT)
+
+    def kept(self, encoded: data.Encoded[T], unit: str, source: data.Data | None = None) -> list[T]:
+        """Reports every row that was dropped or shortened, and refuses to go on with none."""
+        source = source or self.data
+        dropped = [*source.dropped.items(), *encoded.dropped.items()]
+        kept = sum(len(i.comparison.pairs) if isinstance(i, data.EncodedComparison) else 1 for i in encoded.items)
+        parts = [f"{source.rows} rows read", f"{kept} {unit} kept"]
+        parts += [f"{encoded.shortened} shortened"] * bool(encoded.shortened)
+        parts += [f"{count} dropped ({reason})" for reason, count in dropped]
+        self.notes[Path(source.source).name] = line = ", ".join(parts)
+        if not encoded.items:
+            raise UserError(f"nothing in {source.source} can be used: {line}. See `rlhf inspect` and max_length.")
+        self.terminal.say(f"{self.COMMAND}: {Path(source.source).name}: {line}")
+        return encoded.items
+
+    def prompts(self, policy: Policy, max_new_tokens: int, context: int | None = None) -> list[data.EncodedPrompt]:
+        """The data's prompts, each with room for a whole reply."""
+        longest = self.longest(context or policy.trunk.context)
+        if max_new_tokens >= longest:
+            raise UserError(
+                f"max_new_tokens is {max_new_tokens}, which leaves no room for a prompt in {longest} tokens"
+            )
+        return self.kept(policy.codec.encode_prompts(self.data.prompts(), longest - max_new_tokens), "prompts")
+
+    def load_reward(self, settings: Rewarding) -> WeightedReward:
+        return self._load(settings.reward, settings.reward_weight, settings.reward_label)
+
+    def load_judge(self, settings: Judging) -> WeightedReward | None:
+        labels = [settings.judge_label] if settings.judge_label else []
+        return self._load([settings.judge], [], labels) if settings.judge else None
+
+    def _load(self, specs: Sequence[Any], weights: Sequence[float], labels: Sequence[str]) -> WeightedReward:
+        columns: Collection[str] = {name for prompt in self.data.prompts() for name in prompt.columns}
+        reward = WeightedReward.load(specs, self.compute, weights=weights, labels=labels, columns=columns)
+        for part in reward.rewards:
+            if isinstance(part, ModelReward):
+                self.describe(f"scoring with {part.name}", part.scorer)
+        return reward
+
+
+def perform(stage: Stage[Any]) -> Result:
+    with stage:
+        result = stage.run()
+    vars(stage).clear()
+    gc.collect()  # models hold cycles, and the next stage needs their memory
+    return result

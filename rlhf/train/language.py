@@ -1,0 +1,161 @@
+"""A language model as the online loop's agent, and prompts with a reward as its source of episodes."""
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlhf.data.examples import EncodedPrompt, Transcript
+from rlhf.engine import Policy, Reference, Reply
+from rlhf.engine.critic import Critic
+from rlhf.engine.policy import per_action, transcript_of
+from rlhf.rewards.completion import Completion
+from rlhf.rewards.total import Score, WeightedReward
+from rlhf.runtime.cluster import Cluster
+from rlhf.train.episodes import Decisions, Episode, Rollout
+from rlhf.train.order import stream
+
+_OVERLONG_SHARE = 0.2
+
+
+@dataclass(frozen=True)
+class LanguageAgent:
+    policy: Policy
+    critic: Critic | None
+    temperature: float
+    cluster: Cluster
+
+    def micro_batches(self, traces: Sequence[Transcript]) -> list[list[int]]:
+        return self.policy.trunk.micro_batches([[trace.ids] for trace in traces], self.cluster)
+
+    def evaluate(self, traces: Sequence[Transcript], *, entropies: bool) -> Decisions:
+        logprobs, entropy, states = self.policy.read(traces, self.temperature, entropies=entropies)
+        return Decisions(logprobs, entropy, self.critic(traces, states) if self.critic else torch.zeros_like(logprobs))
+
+    def values(self, traces: Sequence[Transcript], replies: Sequence[Reply]) -> list[Tensor]:
+        """The critic's estimates for fresh replies, from the states that the sampler kept."""
+        if (critic := self.critic) is None:
+            return [torch.zeros_like(reply.logprobs) for reply in replies]
+        states = {trace: reply.states for trace, reply in zip(traces, replies, strict=True)}
+        return per_action(self.policy.trunk, traces, lambda batch: critic(batch, torch.cat([states[t] for t in batch])))
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A sampled reply, as ids for the models and as text for the rewards."""
+
+    reply: Reply
+    transcript: Transcript
+    completion: Completion
+
+
+def answer(
+    policy: Policy, prompts: Sequence[EncodedPrompt], seeds: Sequence[Sequence[int]], samples: int, **sampling: Any
+) -> list[Answer]:
+    """`samples` replies to each prompt in turn, drawn with that prompt's seed."""
+    rows = [prompt for prompt in prompts for _ in range(samples)]
+    row_seeds = [(*seed, sample) for seed in seeds for sample in range(samples)]
+    replies = policy.sample([row.ids for row in rows], row_seeds, **sampling)
+    return [
+        Answer(
+            reply, transcript_of(row.ids, reply), Completion(row.prompt, policy.codec.reply_text(reply.ids), reply.ids)
+        )
+        for row, reply in zip(rows, replies, strict=True)
+    ]
+
+
+@dataclass(frozen=True)
+class Played:
+    """An episode, with what the logs want to know about it."""
+
+    episode: Episode[Transcript]
+    completion: Completion
+    score: Score
+    stopped: bool
+
+
+@dataclass
+class PromptSource:
+    """A prompt's replies are sampled and scored on one process, and then all processes get all episodes."""
+
+    agent: LanguageAgent
+    reference: Reference
+    reward: WeightedReward
+    prompts: Sequence[EncodedPrompt]
+    prompts_per_step: int
+    samples_per_prompt: int
+    horizon: int
+    seed: int = 0
+    no_stop_penalty: float = 0.0
+    overlong_penalty: float = 0.0
+    latest: list[list[Played]] = field(default_factory=list)
+    _seconds: dict[str, float] = field(default_factory=dict)
+
+    def drawn(self, first: int, draws: int = 1) -> list[EncodedPrompt]:
+        span = range(first * self.prompts_per_step, (first + draws) * self.prompts_per_step)
+        return [self.prompts[index] for index in stream(len(self.prompts), self.seed, span)]
+
+    def collect(self, draw: int) -> Rollout[Transcript]:
+        prompts, cluster, shortened = self.drawn(draw), self.agent.cluster, self.reward.shortened
+        costs = [len(prompt.ids) + self.samples_per_prompt * self.horizon for prompt in prompts]
+        self.latest = cluster.map(lambda groups: self._play(draw, {group: prompts[group] for group in groups}), costs)
+        played = [each for group in self.latest for each in group]
+        metrics = {
+            "reward": finite_mean([each.score.total for each in played]),
+            "length": finite_mean([len(each.completion.ids) for each in played]),
+            "stopped": finite_mean([each.stopped for each in played]),
+        }
+        if len(names := played[0].score.parts) > 1:
+            metrics |= {f"reward/{name}": finite_mean([each.score.parts[name] for each in played]) for name in names}
+        if shortened := sum(cluster.gather([self.reward.shortened - shortened])):
+            metrics["shortened_for_reward"] = shortened
+        return Rollout([each.episode for each in played], metrics | self._seconds)
+
+    def _play(self, draw: int, prompts: dict[int, EncodedPrompt]) -> list[list[Played]]:
+        agent, count = self.agent, self.samples_per_prompt
+        with self._timed("sample"):
+            seeds = [(self.seed, draw + 1, group) for group in prompts]
+            answers = answer(
+                agent.policy,
+                [*prompts.values()],
+                seeds,
+                count,
+                max_new_tokens=self.horizon,
+                temperature=agent.temperature,
+            )
+        transcripts = [each.transcript for each in answers]
+        with self._timed("score"):
+            scores = self.reward([each.completion for each in answers])
+            values = agent.values(transcripts, [each.reply for each in answers])
+        with self._timed("reference"):
+            references = self.reference.logprobs(transcripts, agent.temperature)
+
+        played = defaultdict(list)
+        for row, (each, group) in enumerate(zip(answers, np.repeat(list(prompts), count).tolist(), strict=True)):
+            rewards = torch.zeros_like(each.reply.logprobs)
+            rewards[-1] = scores[row].total - self._penalty(each.reply)
+            episode = Episode(each.transcript, group, each.reply.logprobs, references[row], values[row], rewards)
+            played[group].append(Played(episode, each.completion, scores[row], each.reply.stopped))
+        return list(played.values())
+
+    def _penalty(self, reply: Reply) -> float:
+        overlong = max(0.0, 1 - (1 - len(reply.ids) / self.horizon) / _OVERLONG_SHARE)
+        return self.overlong_penalty * overlong + self.no_stop_penalty * (not reply.stopped)
+
+    @contextmanager
+    def _timed(self, phase: str) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self._seconds[f"{phase}_seconds"] = time.perf_counter() - started
+
+
+def finite_mean(values: Sequence[float]) -> float:
+    finite = [value for value in values if math.isfinite(value)]
+    return sum(finite) / len(finite) if finite else math.nan

@@ -1,0 +1,7 @@
+"""`rlhf ppo` for `accelerate launch`."""
+
+import sys
+
+from rlhf.cli import main
+
+sys.exit(main(["ppo", *sys.argv[1:]]))
