@@ -3,7 +3,6 @@
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -15,12 +14,12 @@ from rlhf.data.examples import (
     EncodedComparison,
     EncodedPrompt,
     Ids,
-    Pair,
     Prompt,
     Transcript,
     Unusable,
 )
 from rlhf.data.formats import Format, TextFormat
+from rlhf.data.limits import TOO_LONG, TooLong, as_kept, fit, fit_answers, usable_pairs
 from rlhf.data.turns import (
     as_turns,
     is_blank,
@@ -36,7 +35,6 @@ from rlhf.errors import UserError
 S = TypeVar("S")
 T = TypeVar("T")
 Purpose = Literal["policy", "reward"]
-TOO_LONG = "too long"
 
 
 class Codec:
@@ -65,10 +63,10 @@ class Codec:
         def encode(prompt: Prompt) -> tuple[list[EncodedPrompt], bool]:
             if is_blank(prompt.content):
                 raise Unusable("empty prompt")
-            kept, ids = _fit(prompt.content, lambda content: self._text.prompt(content)[1], len, max_tokens)
+            kept, ids = fit(prompt.content, lambda content: self._text.prompt(content)[1], len, max_tokens)
             if not ids:
                 raise Unusable("empty prompt")
-            return [EncodedPrompt(_as_kept(prompt, kept), ids)], kept is not prompt.content
+            return [EncodedPrompt(as_kept(prompt, kept), ids)], kept is not prompt.content
 
         return _encode_each(prompts, encode)
 
@@ -97,18 +95,16 @@ class Codec:
         dropped: Counter[str] = Counter()
         for comparison in comparisons:
             try:
-                kept, encoded = _fit_answers(comparison, sides, max_tokens)
+                kept, encoded = fit_answers(comparison, sides, max_tokens)
             except Unusable as reason:
                 dropped[str(reason)] += len(comparison.pairs)
                 continue
-            if item := _usable_pairs(comparison, kept, encoded, dropped):
+            if item := usable_pairs(comparison, kept, encoded, dropped):
                 items.append(item)
                 shortened += len(item.comparison.pairs) * (kept is not comparison.prompt.content)
         return Encoded(items, dict(dropped), shortened)
 
-    def scoring_ids(
-        self, prompts: Sequence[Content], replies: Sequence[Content], max_tokens: int
-    ) -> Encoded[Ids]:
+    def scoring_ids(self, prompts: Sequence[Content], replies: Sequence[Content], max_tokens: int) -> Encoded[Ids]:
         """What a reward model reads. Nothing is dropped, and the end of the reply is always kept."""
         try:
             rows = [self._scored(*row, max_tokens) for row in zip(prompts, replies, strict=True)]
@@ -124,14 +120,10 @@ class Codec:
         """Write the tokenizer with its template and format, from which an equal codec is made."""
         self._text.save(Path(folder))
 
-    def _transcripts(
-        self, prompt: Content, reply: Content, max_tokens: float
-    ) -> tuple[list[Transcript], bool]:
+    def _transcripts(self, prompt: Content, reply: Content, max_tokens: float) -> tuple[list[Transcript], bool]:
         chat = self._text.is_chat(prompt, reply)
         turns = as_turns(reply, "assistant")
-        targets = [
-            i for i in reply_positions(turns) if turns[i].get("weight") != 0 and not is_blank([turns[i]])
-        ]
+        targets = [i for i in reply_positions(turns) if turns[i].get("weight") != 0 and not is_blank([turns[i]])]
         transcripts: list[Transcript] = []
         shortened = False
         for index in targets:
@@ -142,10 +134,8 @@ class Codec:
 
             context = as_turns(prompt, "user") + turns[:index] if chat else prompt
             try:
-                kept, new = _fit(context, encode, lambda transcript: len(transcript.ids), max_tokens)
-            except Unusable as reason:
-                if str(reason) != TOO_LONG:
-                    raise
+                kept, new = fit(context, encode, lambda transcript: len(transcript.ids), max_tokens)
+            except TooLong:
                 shortened = True
                 continue
             shortened |= kept is not context
@@ -186,18 +176,14 @@ class Codec:
             return self._text.scored(content, [reply])[0]
 
         try:
-            kept, ids = _fit(prompt, encode, len, max_tokens)
+            kept, ids = fit(prompt, encode, len, max_tokens)
             return ids, kept is not prompt
-        except Unusable as reason:
-            if str(reason) != TOO_LONG:
-                raise
-        kept = shorten(prompt, shortenings(prompt)[-1])
+        except TooLong:
+            kept = shorten(prompt, shortenings(prompt)[-1])
         if self._text.is_chat(kept, reply):  # cut the text and not the ids, so the render stays valid
             turns = as_turns(kept, "user")
             cuts = range(len(text_of(turns)))
-            cut = bisect_left(
-                cuts, True, key=lambda n: len(encode(without_first_characters(turns, n))) <= max_tokens
-            )
+            cut = bisect_left(cuts, True, key=lambda n: len(encode(without_first_characters(turns, n))) <= max_tokens)
             kept = without_first_characters(turns, cut)
         ids = encode(kept)
         if len(ids) > max_tokens:
@@ -219,76 +205,6 @@ def _encode_each(examples: Sequence[S], encode: Callable[[S], tuple[list[T], boo
             items += encoded
             shortened += was_shortened
     return Encoded(items, dict(dropped), shortened)
-
-
-def _fit(
-    prompt: Content, encode: Callable[[Content], T], length: Callable[[T], int], max_tokens: float
-) -> tuple[Content, T]:
-    """The longest history whose encoding fits, and that encoding."""
-    if length(encoded := encode(prompt)) <= max_tokens:
-        return prompt, encoded
-    starts = shortenings(prompt)[1:]
-    index = bisect_left(starts, True, key=lambda start: length(encode(shorten(prompt, start))) <= max_tokens)
-    if index == len(starts):
-        raise Unusable(TOO_LONG)
-    kept = shorten(prompt, starts[index])
-    return kept, encode(kept)
-
-
-def _fit_answers(
-    comparison: Comparison,
-    sides: Callable[[Content, Sequence[Content]], list[Transcript | str]],
-    max_tokens: int,
-) -> tuple[Content, list[Transcript | str]]:
-    """One history for all answers. An answer that fits after no history does not shorten the others'."""
-    prompt, answers = comparison.prompt.content, comparison.answers
-
-    def fitting(content: Content) -> list[Transcript | str]:
-        encoded = sides(content, answers)
-        return [
-            side if isinstance(side, str) or len(side.ids) <= max_tokens else TOO_LONG for side in encoded
-        ]
-
-    encoded, shortest = fitting(prompt), shortenings(prompt)[-1]
-    if TOO_LONG not in encoded or not shortest:
-        return prompt, encoded
-    hopeless = fitting(shorten(prompt, shortest)).count(TOO_LONG)
-    return _fit(prompt, fitting, lambda encoded: encoded.count(TOO_LONG), hopeless)
-
-
-def _usable_pairs(
-    comparison: Comparison, kept: Content, sides: list[Transcript | str], dropped: Counter[str]
-) -> EncodedComparison | None:
-    pairs = []
-    transcripts: dict[int, Transcript] = {}
-    for pair in comparison.pairs:
-        chosen, rejected = sides[pair.chosen], sides[pair.rejected]
-        if isinstance(chosen, str):
-            dropped[chosen] += 1
-        elif isinstance(rejected, str):
-            dropped[rejected] += 1
-        elif chosen.ids == rejected.ids:
-            dropped["identical sides as tokens"] += 1
-        else:
-            pairs.append(pair)
-            transcripts |= {pair.chosen: chosen, pair.rejected: rejected}
-    if not pairs:
-        return None
-    position = {old: new for new, old in enumerate(sorted(transcripts))}
-    usable = Comparison(
-        _as_kept(comparison.prompt, kept),
-        tuple(comparison.answers[old] for old in position),
-        tuple(Pair(position[pair.chosen], position[pair.rejected], pair.margin) for pair in pairs),
-    )
-    return EncodedComparison(usable, tuple(transcripts[old] for old in position))
-
-
-def _as_kept(prompt: Prompt, kept: Content) -> Prompt:
-    return (
-        prompt
-        if kept is prompt.content
-        else replace(prompt, content=kept, origin=prompt.origin or prompt.content)
-    )
 
 
 def _joined(prompt: Ids, reply: Ids) -> Transcript:

@@ -16,6 +16,7 @@ from rlhf.errors import UserError
 T = TypeVar("T")
 
 CONVERSATION_COLUMNS = ("messages", "conversations", "conversation")
+ANSWER_FIELDS = ("chosen", "rejected", "margin", "answer_a", "answer_b", "winner", "answers", "ranked")
 _ANSWER_WORDS = ("response", "answer", "completion", "output", "conversation", "text", "summary", "option")
 _SIDES = [
     (f"{word}{a}", f"{word}{b}")
@@ -52,7 +53,7 @@ _SPELLED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["'
 
 def label_name(value: Any) -> str:
     """1, "1" and 1.0 are the same label."""
-    return column_name(parse_text(value)).removesuffix(".0") if value not in (-1, "-1") else "minus_1"
+    return "_".join(parse_text(value).lower().split()).removesuffix(".0")
 
 
 class Columns:
@@ -71,6 +72,9 @@ class Columns:
             if name and field not in self.names and self._fits(field, name):
                 self.names[field] = name
                 free.remove(name)
+        # UltraChat and its kin keep the first question as `prompt`, beside the whole conversation.
+        if "prompt" not in self.mapped and not self.names.keys() & {*ANSWER_FIELDS, "completion"} - {"winner"}:
+            self.names.update(("prompt", name) for name in CONVERSATION_COLUMNS if name in free)
         self.winners = self._winner_labels()
 
     def __contains__(self, field: str) -> bool:
@@ -84,9 +88,7 @@ class Columns:
             return column
         if field not in _ALIASES:
             fields = ", ".join([*_ALIASES, *_LABEL_FIELDS])
-            raise UserError(
-                f"Unknown field {field!r} in the column mapping. Write field=column, with: {fields}."
-            )
+            raise UserError(f"Unknown field {field!r} in the column mapping. Write field=column, with: {fields}.")
         if column_name(column) not in self.found:
             raise self.error(f"there is no column {column!r} to read {field} from.")
         return column_name(column)
@@ -139,7 +141,7 @@ class Fields:
 
     def others(self, *consumed: str) -> dict[str, Any]:
         """The columns that reward functions receive."""
-        names = {self.columns.names.get(field) for field in ("prompt", *consumed)}
+        names = {"prompt", *(self.columns.names.get(field) for field in ("prompt", *consumed))}
         values = self.row.values
         others = {name: values.get(name) for name in self.columns.found if name not in names}
         verl = values.get("reward_model")

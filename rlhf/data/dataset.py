@@ -9,9 +9,9 @@ from functools import cached_property
 from typing import Any, cast
 
 from rlhf.data.columns import Columns, Fields
-from rlhf.data.examples import Comparison, Content, Demonstration, Pair, Prompt
+from rlhf.data.examples import Comparison, Content, Demonstration, Example, Pair, Preference, Prompt
 from rlhf.data.files import read_rows
-from rlhf.data.layouts import EXPECTED, Example, Kind, Preference, recognise
+from rlhf.data.layouts import EXPECTED, Kind, recognise
 from rlhf.data.turns import last_prompt, shared_opening
 from rlhf.errors import UserError
 

@@ -31,6 +31,19 @@ class Demonstration:
 
 
 @dataclass(frozen=True, slots=True)
+class Preference:
+    """One pair as a row gave it, before pairs are grouped by prompt."""
+
+    prompt: Prompt
+    chosen: Content
+    rejected: Content
+    margin: float = 0.0
+
+
+Example = Preference | Demonstration | Prompt
+
+
+@dataclass(frozen=True, slots=True)
 class Pair:
     """A preference between two answers to one prompt, given by their positions."""
 

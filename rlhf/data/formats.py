@@ -28,17 +28,18 @@ class TextFormat:
         self._format = format
         self._strings_are_turns = format == "chat" or (format == "auto" and bool(tokenizer.chat_template))
         self._built_in = None if tokenizer.chat_template else built_in_template(self.tokens)
-        self._used: set[str] = set()
+        self._used: set[Format] = set()  # what the model has read so far decides how it is saved
 
         eos = frozenset({tokenizer.eos_token_id} - {None})
         declared = frozenset(stop_ids) or eos
         self._template = Template(self.tokens, self._built_in, declared | eos)
         end = self._template.end_of_turn
         self.stop_ids = declared | eos | frozenset(() if end is None else (end,))
-        self._eos: int | None = min(eos or self.stop_ids, default=None)
-        untrained = tokenizer.chat_template != own or (own and end is not None and end not in declared)
-        learned = declared | {tokenizer.bos_token_id} if untrained else set(self._template.control_ids)
-        self.fresh_ids: Ids = tuple(token for token in self._template.control_ids if token not in learned)
+        self._eos: int | None = min(eos or declared, default=None)
+        self.fresh_ids: Ids = ()
+        if tokenizer.chat_template != own or (own and declared and end not in {*declared, None}):
+            learned = declared | {tokenizer.bos_token_id}
+            self.fresh_ids = tuple(token for token in self._template.control_ids if token not in learned)
 
     def is_chat(self, prompt: Content, reply: Content = "") -> bool:
         has_turns = isinstance(prompt, list) or isinstance(as_reply(reply), list)
@@ -70,6 +71,7 @@ class TextFormat:
     def scored(self, prompt: Content, replies: Sequence[Content]) -> list[Ids]:
         """What a reward model reads for each reply to the prompt."""
         chats = [self.is_chat(prompt, reply) for reply in replies]
+        self._used.update("chat" if chat else "raw" for chat in chats)
         texts = [
             self._template.render(as_turns(prompt, "user") + as_turns(reply, "assistant"), cue=False)
             if chat
@@ -93,11 +95,11 @@ class TextFormat:
 
     def save(self, folder: Path) -> None:
         self.tokens.tokenizer.save_pretrained(folder)
-        format = self._format
+        # A reward model that learned from bare texts must not get them as chat later, nor the reverse.
+        format = next(iter(self._used)) if self._format == "auto" and len(self._used) == 1 else self._format
         if self._built_in and (self._strings_are_turns or "chat" in self._used):
             (folder / "chat_template.jinja").write_text(self._built_in, encoding="utf-8")
-            # A model that only ever saw conversations should get later strings as turns too.
-            format = "raw" if "raw" in self._used or format == "raw" else "chat"
+            format = "raw" if format == "auto" else format
         path = folder / "tokenizer_config.json"
         config = json.loads(path.read_text(encoding="utf-8")) | {_FORMAT_KEY: format}
         path.write_text(json.dumps(config, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")

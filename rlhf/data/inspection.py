@@ -14,8 +14,7 @@ from rich.text import Text
 
 from rlhf.data.codec import Codec
 from rlhf.data.dataset import Data, to_record
-from rlhf.data.examples import Comparison, Encoded, Transcript
-from rlhf.data.layouts import Example, Preference
+from rlhf.data.examples import Comparison, Encoded, Example, Preference, Transcript
 from rlhf.data.turns import text_of
 
 _EXAMPLES = 3
@@ -123,7 +122,7 @@ def _prompts(data: Data, codec: Codec | None, max_tokens: int) -> _View:
     if codec is None:
         return _View(prompts, [len(text_of(prompt.content)) for prompt in prompts])
     encoded = codec.encode_prompts(prompts, max_tokens)
-    shown = {"prompt": Transcript(item.ids, ()) for item in encoded.items[:1]}
+    shown = {"prompt": Transcript(encoded.items[0].ids, ())} if encoded.items else {}
     return _View([item.prompt for item in encoded.items], [len(i.ids) for i in encoded.items], encoded, shown)
 
 
@@ -133,7 +132,7 @@ def _demonstrations(data: Data, codec: Codec | None, max_tokens: int) -> _View:
         return _View(demos, [len(text_of(demo.prompt.content)) + len(text_of(demo.reply)) for demo in demos])
     encoded = codec.encode_demonstrations(demos, max_tokens)
     kept = {id(item.origin): item.origin for item in encoded.items if item.origin}
-    shown = {"demonstration": item for item in encoded.items[:1]}
+    shown = {"demonstration": encoded.items[0]} if encoded.items else {}
     return _View(list(kept.values()), [len(item.ids) for item in encoded.items], encoded, shown)
 
 
@@ -141,19 +140,13 @@ def _preferences(data: Data, codec: Codec | None, max_tokens: int) -> _View:
     comparisons = data.comparisons()
     if codec is None:
         sizes = [[len(text_of(c.prompt.content)) + len(text_of(a)) for a in c.answers] for c in comparisons]
-        return _View(
-            data.examples, [n for row in sizes for n in row], longer_wins=_longer_wins(comparisons, sizes)
-        )
+        return _View(data.examples, [n for row in sizes for n in row], longer_wins=_longer_wins(comparisons, sizes))
     # An encoder has no end-of-text token, and can only be a reward model.
     can_reply = codec.tokenizer.eos_token_id is not None
     encoded = codec.encode_comparisons(comparisons, max_tokens, purpose="policy" if can_reply else "reward")
     kept = [item.comparison for item in encoded.items]
     sizes = [[len(transcript.ids) for transcript in item.transcripts] for item in encoded.items]
-    pairs = (
-        Preference(c.prompt, c.answers[p.chosen], c.answers[p.rejected], p.margin)
-        for c in kept
-        for p in c.pairs
-    )
+    pairs = (Preference(c.prompt, c.answers[p.chosen], c.answers[p.rejected], p.margin) for c in kept for p in c.pairs)
     shown = {}
     if kept:
         sides, first = encoded.items[0].transcripts, kept[0].pairs[0]
@@ -174,9 +167,7 @@ def _longer_wins(comparisons: list[Comparison], sizes: list[list[int]]) -> float
 def _pieces(transcript: Transcript, codec: Codec) -> list[Piece]:
     edges = [0, *(edge for span in transcript.spans for edge in span), len(transcript.ids)]
     # Decoding prefixes keeps the spaces that a tokenizer strips from the start of a piece.
-    texts = [
-        codec.tokenizer.decode(list(transcript.ids[:e]), clean_up_tokenization_spaces=False) for e in edges
-    ]
+    texts = [codec.tokenizer.decode(list(transcript.ids[:e]), clean_up_tokenization_spaces=False) for e in edges]
     pieces = (Piece(end[len(start) :], bool(n % 2)) for n, (start, end) in enumerate(pairwise(texts)))
     return [piece for piece in pieces if piece.text]
 

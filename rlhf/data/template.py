@@ -4,12 +4,12 @@ import json
 import re
 from functools import cached_property
 from itertools import takewhile
-from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
 from rlhf.data.examples import Ids, Message, Unusable
 from rlhf.data.tokens import Tokens
+from rlhf.data.turns import shared_length
 from rlhf.errors import UserError
 
 _BUILT_IN = """\
@@ -73,9 +73,7 @@ class Template:
         if _QUESTION["content"] not in last or _ANSWER["content"] not in last:
             raise UserError("The chat template leaves out the text of the messages.")
         self._added = set(tokens.tokenizer.get_added_vocab().values())
-        self.control_ids: Ids = tuple(
-            sorted(self._added.intersection(sum(tokens.encode([last, earlier]), ())))
-        )
+        self.control_ids: Ids = tuple(sorted(self._added.intersection(sum(tokens.encode([last, earlier]), ()))))
         self.end_of_turn = self._find_end_of_turn(last, earlier, stop_ids)
         self._end = "" if self.end_of_turn is None else tokens.spell([self.end_of_turn])
         self._stops = tuple(tokens.spell([stop]) for stop in stop_ids & self._added)
@@ -96,7 +94,7 @@ class Template:
             # Qwen 3 puts an empty thought before the last reply only. It is not part of the reply.
             text = text if "<think>" in turn["content"] else _EMPTY_THOUGHT.sub("", text)
         elif "tool_calls" in turn:
-            text = text[len(commonprefix([text, self._cue])) :]
+            text = text[shared_length(text, self._cue) :]
         else:
             text = self._after_open_thought(turn) + self._end
         if self._end and self._end in text:
@@ -137,9 +135,7 @@ class Template:
     @cached_property
     def _renders_system(self) -> bool:
         # Asked of a finished conversation, in which Mistral's template forgets the system prompt.
-        return self._shows(
-            [{"role": "system", "content": "probe-system"}, _QUESTION, _ANSWER], None, "system"
-        )
+        return self._shows([{"role": "system", "content": "probe-system"}, _QUESTION, _ANSWER], None, "system")
 
     @cached_property
     def _renders_tools(self) -> bool:

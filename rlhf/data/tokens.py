@@ -37,9 +37,9 @@ class Tokens:
         """The ids of `text` when it follows `before`, whose own ids must stay as they are.
 
         Alone, `text` would get a leading space from SentencePiece. Joined to `before`, its first token
-        may merge with the last one there; a line break is then the context, and failing that, nothing.
+        may merge with the last one there; other characters then stand in as the context.
         """
-        for context in (before[-_CONTEXT_CHARACTERS:], "\n"):
+        for context in (before[-_CONTEXT_CHARACTERS:], "\n", "0"):
             head, joined = self.encode([context, context + text])
             if joined[: len(head)] == head:
                 return joined[len(head) :]

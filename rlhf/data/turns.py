@@ -6,7 +6,6 @@ A conversation's tool definitions travel under the key `tools` of its first turn
 import json
 import re
 from collections.abc import Sequence
-from os.path import commonprefix
 from typing import Any
 
 from rlhf.data.examples import Content, Demonstration, Message
@@ -124,10 +123,15 @@ def last_prompt(demonstration: Demonstration) -> Content:
     return as_turns(prompt, "user") + reply[: max(reply_positions(reply), default=0)]
 
 
+def shared_length(first: str, second: str) -> int:
+    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))
+
+
 def shared_opening(texts: Sequence[Content]) -> str:
     """The whole words that all texts begin with. The space after them belongs to what follows."""
     strings = [text_of(text) for text in texts]
-    end = len(commonprefix(strings))
+    end = shared_length(min(strings), max(strings))
     while end and not all(text[end : end + 1].isspace() for text in strings):
         end -= 1
     return strings[0][:end].rstrip()

@@ -1,0 +1,152 @@
+"""One row becomes one example: a preference, a demonstration or a prompt."""
+
+from collections.abc import Callable
+from typing import Any
+
+from rlhf.data.columns import (
+    ANSWER_FIELDS,
+    Fields,
+    label_name,
+    parse_content,
+    parse_list,
+    parse_number,
+)
+from rlhf.data.examples import Content, Demonstration, Example, Message, Preference, Prompt, Unusable
+from rlhf.data.turns import as_reply, as_turns, is_blank, parse_functions, parse_text, reply_positions
+
+CONTEXT_FIELDS = ("input", "system", "history", "tools")
+
+
+def attempt(parse: Callable[..., Example], *arguments: Any) -> Example | str:
+    try:
+        return parse(*arguments)
+    except Unusable as reason:
+        return str(reason)
+
+
+def _prompt(row: Fields) -> Content:
+    """The prompt column with the columns that extend it. Empty only in data that has no prompts."""
+    if "prompt" not in row.columns:
+        return ""
+    prompt = row.content("prompt")
+    if isinstance(prompt, str):
+        if row.has("input"):
+            prompt = "\n\n".join(filter(None, (prompt, row.read("input", parse_text))))
+        # An instruction is addressed to someone, so it is a turn even for a model without a template.
+        if row.columns.names["prompt"] == "instruction" or "system" in row.columns or row.has("history"):
+            prompt = as_turns(prompt, "user")
+    elif prompt and prompt[-1]["role"] == "assistant" and is_blank(prompt[-1:]):
+        prompt = prompt[:-1]  # a transcript that ends with the cue "Assistant:"
+    if is_blank(prompt):
+        raise Unusable("empty prompt")
+    return row.read("history", _history) + as_turns(prompt, "user") if row.has("history") else prompt
+
+
+def _history(value: Any) -> list[Message]:
+    turns: list[Message] = []
+    for item in parse_list(value):
+        if isinstance(item, list) and len(item) == 2:
+            turns += as_turns(parse_text(item[0]), "user") + as_turns(parse_text(item[1]), "assistant")
+        else:
+            turns += as_turns(parse_content(item), "user")
+    return turns
+
+
+def _finish(row: Fields, content: Content, *consumed: str) -> Prompt:
+    """The prompt with the row's system prompt, tools and other columns."""
+    if content and row.has("system") and as_turns(content, "user")[0]["role"] != "system":
+        content = as_turns(row.read("system", parse_text), "system") + as_turns(content, "user")
+    tools = row.read("tools", parse_functions) if row.has("tools") else None
+    nested = row.row.values.get(row.columns.names.get("prompt", ""))
+    if isinstance(nested, dict) and nested.get("tools"):  # OpenAI keeps them beside the messages
+        tools = row.read("prompt", lambda value: parse_functions(value["tools"]))
+    if content and tools:
+        first, *rest = as_turns(content, "user")
+        content = [first | {"tools": tools}, *rest]
+    if isinstance(content, list) and content[-1]["role"] == "assistant":
+        raise Unusable("prompt ends with an assistant turn")
+    return Prompt(content, row.others(*CONTEXT_FIELDS, *consumed))
+
+
+def _separate(row: Fields, answers: list[Content]) -> tuple[Content, list[Content]]:
+    """The prompt and the bare replies, whether or not the answers repeat the conversation."""
+    prompt = _prompt(row)
+    if any(is_blank(as_turns(answer, "assistant")[-1:]) for answer in answers):
+        raise Unusable("empty answer")
+    if all(isinstance(answer, str) for answer in answers):
+        # After a transcript's cue, the space in "Assistant: Yes" is the label's and not the reply's.
+        cued = isinstance(prompt, list) and row.read("prompt", _ends_with_cue)
+        return prompt, [str(answer).removeprefix(" ") for answer in answers] if cued else answers
+    sides = [as_turns(answer, "assistant") for answer in answers]
+    if any(side[-1]["role"] != "assistant" for side in sides):
+        raise Unusable("answer does not end with an assistant turn")
+    context = as_turns(prompt, "user") if prompt else []
+    if all(side[0]["role"] == "assistant" for side in sides):
+        return context or "", [as_reply(side) for side in sides]
+    system = [turn for turn in context[:1] if turn["role"] == "system"]
+    missing = {"assistant": context, "user": system}
+    sides = [missing.get(side[0]["role"], []) + side for side in sides]
+    for end in reversed(reply_positions(sides[0])):
+        if end and all(side[:end] == sides[0][:end] and end in reply_positions(side) for side in sides):
+            return sides[0][:end], [as_reply(side[end:]) for side in sides]
+    raise Unusable("sides answer different prompts")
+
+
+def _ends_with_cue(value: Any) -> bool:
+    return isinstance(value, str) and value.endswith("\n\nAssistant:")
+
+
+def preference(row: Fields, chosen: Content, rejected: Content) -> Preference:
+    prompt, (chosen, rejected) = _separate(row, [chosen, rejected])
+    if chosen == rejected:
+        raise Unusable("identical sides")
+    margin = row.read("margin", parse_number) if row.has("margin") else None
+    return Preference(_finish(row, prompt, *ANSWER_FIELDS), chosen, rejected, margin or 0.0)
+
+
+def parse_pair(row: Fields) -> Preference:
+    return preference(row, row.content("chosen"), row.content("rejected"))
+
+
+def parse_duel(row: Fields) -> Preference:
+    first, second = row.content("answer_a"), row.content("answer_b")
+    label = row.read("winner", label_name)
+    if not label:
+        raise Unusable("no winner given")
+    if label not in row.columns.winners:
+        value = row.read("winner", parse_text)
+        raise row.error("winner", f"say what {value!r:.40} means by mapping a_wins, b_wins or tie to it")
+    if row.columns.winners[label] == "tie":
+        raise Unusable("tie")
+    return preference(row, *((first, second) if row.columns.winners[label] == "a_wins" else (second, first)))
+
+
+def parse_completion(row: Fields) -> Demonstration:
+    # In unpaired preference data, half of the completions show what not to say.
+    if str(row.row.values.get("label")).strip().lower() == "false":
+        raise Unusable("labelled undesirable")
+    prompt, (reply,) = _separate(row, [row.content("completion")])
+    return Demonstration(_finish(row, prompt), reply)
+
+
+def parse_conversation(row: Fields) -> Demonstration:
+    return _from_turns(row, as_turns(_prompt(row), "user"))
+
+
+def _from_turns(row: Fields, turns: list[Message]) -> Demonstration:
+    replies = [index for index in reply_positions(turns) if index and not is_blank([turns[index]])]
+    if not replies:
+        raise Unusable("no reply")
+    first = next(index for index in reply_positions(turns) if index)
+    return Demonstration(_finish(row, turns[:first], "text"), as_reply(turns[first : replies[-1] + 1]))
+
+
+def parse_plain_text(row: Fields) -> Demonstration:
+    text = row.content("text")
+    if is_blank(text):
+        raise Unusable("empty text")
+    return Demonstration(Prompt("", row.others("text")), text) if isinstance(text, str) else _from_turns(row, text)
+
+
+def parse_prompt(row: Fields) -> Prompt:
+    return _finish(row, _prompt(row))

@@ -1,0 +1,196 @@
+import json
+
+import pytest
+
+from rlhf.data import Codec, Demonstration, Prompt
+from rlhf.errors import UserError
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def bot(text):
+    return {"role": "assistant", "content": text}
+
+
+def sharegpt(turn):
+    return {"from": {"user": "human", "assistant": "gpt"}[turn["role"]], "value": turn["content"]}
+
+
+def hh(turns):
+    return "".join(f"\n\n{'Human' if t['role'] == 'user' else 'Assistant'}: {t['content']}" for t in turns)
+
+
+Q, GOOD, BAD = "What colour is the sky?", "It is blue.", "It is green."
+HISTORY = [user("Hello"), bot("Hi there"), user(Q)]
+
+
+def conversational_layouts(turns):
+    good, bad = [*turns, bot(GOOD)], [*turns, bot(BAD)]
+    return [
+        {"prompt": turns, "chosen": [bot(GOOD)], "rejected": [bot(BAD)]},
+        {"chosen": good, "rejected": bad},
+        {"prompt": turns[0]["content"], "chosen": good, "rejected": bad},
+        {"prompt": turns[0]["content"], "chosen": good, "rejected": bad, "messages": good},
+        {"chosen": hh(good), "rejected": hh(bad)},
+        {"prompt": hh(turns) + "\n\nAssistant:", "chosen": GOOD, "rejected": BAD},
+        {"prompt": hh(turns) + "\n\nAssistant:", "chosen": " " + GOOD, "rejected": " " + BAD},
+        {"conversations": [*map(sharegpt, turns)], "chosen": sharegpt(good[-1]), "rejected": sharegpt(bad[-1])},
+        {"input": {"messages": turns}, "preferred_output": [bot(GOOD)], "non_preferred_output": [bot(BAD)]},
+        {"conversation_a": bad, "conversation_b": good, "winner": "model_b"},
+    ]
+
+
+SINGLE_TURN = [
+    *conversational_layouts([user(Q)]),
+    {"prompt": Q, "chosen": GOOD, "rejected": BAD},
+    {"prompt": Q, "chosen": Q + GOOD, "rejected": Q + BAD},
+    {"system": "", "question": Q, "chosen": GOOD, "rejected": BAD},
+    {"instruction": Q, "input": "", "chosen": GOOD, "rejected": BAD},
+    {"prompt": Q, "response_a": GOOD, "response_b": BAD, "winner": "A"},
+    {"prompt": Q, "response_0": BAD, "response_1": GOOD, "better_response_id": 1},
+    {"prompt": Q, "response1": GOOD, "response2": BAD, "label": 1.0},
+    {"prompt": Q, "responses": [BAD, GOOD], "scores": [0, 0.5]},
+    {"prompt": Q, "responses": [BAD, GOOD], "ranks": [1, 0]},
+    {"prompt": Q, "ranked_responses": [GOOD, BAD]},
+    {"prompt": Q, "answers": [{"answer": BAD, "rank": 2}, {"answer": GOOD, "rank": 1}]},
+    {"instruction": Q, "completions": [{"response": GOOD, "score": 9}, {"response": BAD, "score": "3"}]},
+]
+SEVERAL_TURNS = [
+    *conversational_layouts(HISTORY),
+    {"instruction": Q, "history": [["Hello", "Hi there"]], "chosen": GOOD, "rejected": BAD},
+]
+
+
+@pytest.mark.parametrize(
+    ("turns", "row"), [*(([user(Q)], row) for row in SINGLE_TURN), *((HISTORY, row) for row in SEVERAL_TURNS)]
+)
+def test_the_same_pair_gives_the_same_ids_in_every_layout(load_rows, tokenizer_named, turns, row):
+    tokenizer = tokenizer_named("instruct")
+    (item,) = Codec(tokenizer).encode_comparisons(load_rows(row).comparisons(), 999, purpose="reward").items
+    (pair,) = item.comparison.pairs
+    for position, answer in ((pair.chosen, GOOD), (pair.rejected, BAD)):
+        expected = tokenizer.apply_chat_template([*turns, bot(answer)])["input_ids"]
+        assert list(item.transcripts[position].ids) == expected
+
+
+def test_a_system_column_becomes_the_first_turn(load_rows, chat):
+    data = load_rows({"system": "Be brief.", "question": Q, "chosen": GOOD, "rejected": BAD})
+    assert data.prompts() == [Prompt(chat(Q, system="Be brief."))]
+
+
+def test_sides_that_part_early_keep_all_their_later_turns(load_rows, chat):
+    good, bad = chat(Q, GOOD, "Sure?", "Yes"), chat(Q, BAD)
+    (comparison,) = load_rows({"chosen": good, "rejected": bad}).comparisons()
+    assert (comparison.prompt.content, comparison.answers) == (chat(Q), (good[1:], BAD))
+
+
+def test_replies_that_happen_to_echo_the_prompt_are_left_whole(load_rows):
+    echo = {"prompt": "Hello", "chosen": "Hello to you", "rejected": "Hello yourself"}
+    data = load_rows(echo, {"prompt": Q, "chosen": GOOD, "rejected": BAD})
+    assert data.comparisons()[0].answers == ("Hello to you", "Hello yourself")
+
+
+def test_every_unusable_row_is_counted_under_its_reason(load_rows, chat):
+    row = {"prompt": Q, "answer_a": GOOD, "answer_b": BAD, "winner": "a"}
+    changes = [{}, {"winner": "Tie"}, {"winner": None}, {"answer_b": GOOD}, {"answer_a": " "}, {"prompt": None}]
+    changes.append({"answer_a": chat("One?", GOOD), "answer_b": chat("Two?", BAD)})
+    data = load_rows(*(row | change for change in changes), {})
+    reasons = ["tie", "no winner given", "identical sides", "empty answer", "empty prompt", "empty row"]
+    assert data.dropped == dict.fromkeys([*reasons, "sides answer different prompts"], 1)
+    assert (data.rows, len(data.examples)) == (8, 1)
+
+
+def test_a_numeric_winner_is_refused_until_it_is_mapped(load_rows):
+    rows = [{"Q": Q, "Left": GOOD, "Right": BAD, "Vote": vote} for vote in (1, "-1", 0, "skip")]
+    columns = {"prompt": "Q", "answer_a": "left", "answer_b": "Right", "winner": "Vote"}
+    with pytest.raises(UserError, match="line 1, field 'vote': say what '1' means"):
+        load_rows(*rows, **columns)
+    data = load_rows(*rows, **columns, a_wins="1", b_wins="-1", tie="0|skip")
+    assert ([pair.chosen for pair in data.examples], data.dropped) == ([GOOD, BAD], {"tie": 2})
+
+
+def test_negative_labels_differ_from_positive_ones(load_rows):
+    rows = [{"prompt": Q, "a": GOOD, "b": BAD, "winner": vote} for vote in (-2, 2)]
+    assert [pair.chosen for pair in load_rows(*rows, a_wins="-2", b_wins="2").examples] == [GOOD, BAD]
+
+
+def test_rated_rows_give_every_pair_that_has_a_winner(load_rows):
+    rows = [{"prompt": Q, "response": text, "rating": n} for text, n in zip("abc", (1, 5, 1), strict=True)]
+    data = load_rows(rows[0], {"prompt": "Alone", "response": "x", "rating": 3}, *rows[1:])
+    assert [(pair.chosen, pair.rejected) for pair in data.examples] == [("b", "a"), ("b", "c")]
+    assert data.dropped == {"tie": 1, "fewer than two answers": 1}
+
+
+@pytest.mark.parametrize(
+    ("row", "prompt", "reply"),
+    [
+        ({"prompt": Q, "completion": GOOD}, Q, GOOD),
+        ({"question": Q, "answer": 42}, Q, "42"),
+        ({"prompt": [user(Q)], "completion": [bot(GOOD)]}, [user(Q)], GOOD),
+        ({"instruction": "Answer.", "input": Q, "output": GOOD}, [user(f"Answer.\n\n{Q}")], GOOD),
+        ({"messages": [user([{"type": "text", "text": Q}]), bot(GOOD)]}, [user(Q)], GOOD),
+        ({"conversations": [*map(sharegpt, [*HISTORY, bot(GOOD)])]}, HISTORY[:1], [*HISTORY[1:], bot(GOOD)]),
+        ({"prompt": Q, "messages": [user(Q), bot(GOOD)]}, [user(Q)], GOOD),
+        ({"text": GOOD}, "", GOOD),
+        ({"text": hh([user(Q), bot(GOOD)])}, [user(Q)], GOOD),
+    ],
+)
+def test_demonstration_layouts(load_rows, row, prompt, reply):
+    data = load_rows(row)
+    (demo,) = data.demonstrations()
+    assert (data.kind, demo.prompt.content, demo.reply) == ("demonstrations", prompt, reply)
+
+
+def test_rows_with_nothing_to_imitate_are_counted(load_rows):
+    assert load_rows({"messages": HISTORY[:2]}, {"messages": [user(Q)]}).dropped == {"no reply": 1}
+    data = load_rows(*({"prompt": Q, "completion": text, "label": text == GOOD} for text in (GOOD, BAD)))
+    assert [demo.reply for demo in data.demonstrations()] == [GOOD]
+    assert data.dropped == {"labelled undesirable": 1}
+
+
+def test_sharegpt_tools_take_the_form_that_templates_expect(load_rows):
+    call = {"name": "look", "arguments": {"at": "sky"}}
+    said = {"human": Q, "function_call": json.dumps(call), "observation": "blue", "gpt": GOOD}
+    turns = [{"from": speaker, "value": text} for speaker, text in said.items()]
+    (demo,) = load_rows({"conversations": turns, "tools": '[{"name": "look"}]'}).demonstrations()
+    assert demo == Demonstration(
+        Prompt([user(Q) | {"tools": [{"type": "function", "function": {"name": "look"}}]}]),
+        [
+            bot("") | {"tool_calls": [{"type": "function", "function": call}]},
+            {"role": "tool", "content": "blue"},
+            bot(GOOD),
+        ],
+    )
+
+
+def test_other_columns_reach_reward_functions_for_every_row(load_rows):
+    data = load_rows({"prompt": Q, "Answer": "007"}, {"prompt": Q, "level": 2}, solution="answer")
+    assert data.kind == "prompts"
+    assert [prompt.columns for prompt in data.prompts()] == [
+        {"answer": "007", "level": None, "solution": "007"},
+        {"answer": None, "level": 2, "solution": None},
+    ]
+    (verl,) = load_rows({"prompt": [user(Q)], "reward_model": {"ground_truth": "18"}}).prompts()
+    assert verl.columns["ground_truth"] == verl.columns["solution"] == "18"
+
+
+@pytest.mark.parametrize(
+    ("row", "columns", "message"),
+    [
+        ({"foo": 1, "bar": 2}, {}, "no known layout.*foo, bar"),
+        ({"prompt": Q, "chosen": GOOD, "rejectd": BAD}, {}, "found chosen but no rejected.*rejectd"),
+        ({"prompt": Q}, {"chosen": "best"}, "no column 'best'"),
+        ({"prompt": Q}, {"question": "prompt"}, "Unknown field 'question'"),
+        ({"prompt": Q, "responses": [GOOD, BAD]}, {}, "field 'responses': the answers have no order"),
+        ({"prompt": Q, "responses": [GOOD, BAD], "scores": [1]}, {}, "1 values for 2 answers"),
+        ({"chosen": GOOD, "rejected": BAD, "margin": "1,5"}, {}, "field 'margin': expected a number"),
+        ({"chosen": GOOD, "rejected": GOOD}, {}, r"no usable rows \(identical sides: 1\)"),
+        ({"messages": [{"role": "robot", "content": Q}]}, {}, "field 'messages': expected the role"),
+        ({"messages": [user([{"type": "image"}])]}, {}, "only text is supported"),
+    ],
+)
+def test_what_cannot_be_understood_is_refused_with_the_cause(load_rows, row, columns, message):
+    with pytest.raises(UserError, match=message):
+        load_rows(row, **columns)
