@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -118,7 +118,10 @@ def _read_table(path: Path, file: IO[str]) -> Iterator[Row]:
     if first.lower().startswith("sep="):  # Excel's way to state the delimiter
         delimiter, first = first[4:5] or delimiter, "\n"
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    reader = csv.reader(chain([first], lines), delimiter=delimiter, strict=True)
+    top = [first, *islice(lines, 1)]
+    # A leading space is part of a reply, unless the header too has one after every delimiter.
+    spaced = all(0 < line.count(delimiter) == line.count(delimiter + " ") for line in top)
+    reader = csv.reader(chain(top, lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     header: list[str] = []
     while True:
         place = f"{path}, line {skipped + reader.line_num + 1}"

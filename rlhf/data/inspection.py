@@ -70,12 +70,12 @@ class Inspection:
             yield _plain(json.dumps(self.examples[0], indent=2, ensure_ascii=False, default=str))
 
     def _facts(self) -> Iterator[tuple[str, str]]:
-        unit = "pairs" if self.kind == "preferences" else "rows"
+        unit = "Pairs" if self.kind == "preferences" else "Rows"
         yield "Data", self.source
         yield "Layout", f"{self.kind}: {self.layout}"
         yield "Columns", ", ".join(self.columns)
-        yield "Read", f"{self.rows:,} rows"
-        yield "Kept", f"{self.kept:,} {unit}" + (f", {self.shortened:,} shortened" if self.shortened else "")
+        yield "Rows read", f"{self.rows:,}"
+        yield f"{unit} kept", f"{self.kept:,}" + (f", {self.shortened:,} shortened" if self.shortened else "")
         for reason, count in self.dropped.items():
             yield "Dropped", f"{count:,}: {reason}"
         if self.lengths:

@@ -63,6 +63,8 @@ def _finish(row: Fields, content: Content, *consumed: str) -> Prompt:
     if content and tools:
         first, *rest = as_turns(content, "user")
         content = [first | {"tools": tools}, *rest]
+    if content and is_blank(content):
+        raise Unusable("empty prompt")
     if isinstance(content, list) and content[-1]["role"] == "assistant":
         raise Unusable("prompt ends with an assistant turn")
     return Prompt(content, row.others(*CONTEXT_FIELDS, *consumed))

@@ -21,7 +21,7 @@ _BUILT_IN = """\
 {%- endfor -%}
 {{- '\\n\\nAssistant:' if add_generation_prompt else '' -}}
 """
-_CONTROL_TOKEN = re.compile(r"<[|｜][^\s<>'\"]+[|｜]>|<(?:start|end)_of_turn>")
+_CONTROL_TOKEN = re.compile(r"<[|｜][^\s<>'\"]+[|｜]>|<\|\w+>|<\w+\|>|<(?:start|end)_of_\w+>")
 _EMPTY_THOUGHT = re.compile(r"\A\s*<think>\s*</think>\s*")
 _QUESTION: Message = {"role": "user", "content": "probe-question"}
 _ANSWER: Message = {"role": "assistant", "content": "probe-answer"}
@@ -115,7 +115,9 @@ class Template:
         ends = self._tokens.encode([text.partition(_ANSWER["content"])[2] for text in (last, earlier)])
         final, middle = ([token for token in ids if self._is_control(token)] for ids in ends)
         shared = [a for a, _ in takewhile(lambda pair: pair[0] == pair[1], zip(final, middle, strict=False))]
-        candidates = shared or final
+        # Some templates always go on to the next header, which then ends the cue as well.
+        header_follows = last.endswith(self._cue.partition(_QUESTION["content"])[2])
+        candidates = final[:1] if header_follows else shared or final
         return next((token for token in candidates if token in stop_ids), candidates[-1] if final else None)
 
     def _is_control(self, token: int) -> bool:

@@ -41,6 +41,7 @@ FILES = {
     "excel.csv": "sep=;\n" + with_delimiter(";"),
     "tabs.tsv": with_delimiter("\t"),
     "headers.csv": CSV.replace("prompt,chosen,rejected", " Prompt, CHOSEN ,Rejected ,,"),
+    "typed.csv": with_delimiter(", "),
     "blanks.csv": "\n,,\n" + CSV.replace("None\n", "None\n\n,,\n"),
 }
 
@@ -52,6 +53,11 @@ def test_text_files_read_alike_however_they_were_saved(tmp_path, name, zipped):
     path.write_bytes(gzip.compress(FILES[name].encode()) if zipped else FILES[name].encode())
     data = load(str(path))
     assert (texts(data), data.rows, data.dropped) == (ROWS, 3, {})
+
+
+def test_a_reply_in_a_cell_keeps_its_leading_space(tmp_path):
+    (tmp_path / "rows.csv").write_text("prompt,chosen,rejected\nThe sky is, blue, green\n")
+    assert load(str(tmp_path / "rows.csv")).comparisons()[0].answers == (" blue", " green")
 
 
 def test_parquet_and_saved_folders_read_like_text(tmp_path):

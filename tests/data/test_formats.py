@@ -80,6 +80,14 @@ def test_tools_reach_the_model_whether_or_not_its_template_knows_them(chat_model
     assert all(text in codec.tokenizer.decode(transcripts[-1].ids) for text in ("Looks up", "azure"))
 
 
+@pytest.mark.parametrize(
+    ("name", "end"), [("phi4_mini", "<|end|>"), ("llama3_1_v2", "<|eot_id|>"), ("gptoss", "<|return|>")]
+)
+def test_a_reply_stops_at_the_end_of_its_turn_whatever_follows(tokenizer_named, templates, name, end):
+    codec = Codec(tokenizer_named("bytes"), chat_template=str(templates / f"{name}.jinja"))
+    assert codec.tokenizer.decode(taught(codec, "Hello")[0].ids).endswith("world" + end)
+
+
 def test_a_thought_that_the_cue_opens_is_closed(tokenizer_named, templates):
     codec = Codec(tokenizer_named("bytes"), chat_template=str(templates / "deepseek_r1_distill.jinja"))
     for reply in ("world", "<think>\nHm\n</think>\n\nworld"):

@@ -145,6 +145,8 @@ def test_demonstration_layouts(load_rows, row, prompt, reply):
 
 def test_rows_with_nothing_to_imitate_are_counted(load_rows):
     assert load_rows({"messages": HISTORY[:2]}, {"messages": [user(Q)]}).dropped == {"no reply": 1}
+    rows = ({"messages": [user(question), bot(GOOD)]} for question in (Q, None))
+    assert load_rows(*rows).dropped == {"empty prompt": 1}
     data = load_rows(*({"prompt": Q, "completion": text, "label": text == GOOD} for text in (GOOD, BAD)))
     assert [demo.reply for demo in data.demonstrations()] == [GOOD]
     assert data.dropped == {"labelled undesirable": 1}
