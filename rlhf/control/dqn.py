@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from rlhf.control.network import MLP
 from rlhf.control.replay import ReplayBuffer, Transitions
 from rlhf.control.result import CurvePoint, Result, Stop, greedy
 from rlhf.control.schedule import Decay, value_at
+from rlhf.errors import UserError
 
 QFunction = Callable[[Tensor], Tensor]
 
@@ -27,8 +28,8 @@ class DQNSettings:
     discount: float = 0.9
     double: bool = False  # Double DQN
     lookahead: int = 1  # real rewards in a target; more spreads credit faster, but exploration biases it
-    learning_rate: float | Decay = Decay(5e-3, 1e-3)
-    epsilon: float | Decay = Decay(1.0, 0.3)  # chance of a random action
+    learning_rate: float | Decay = field(default=Decay(5e-3, 1e-3))
+    epsilon: float | Decay = field(default=Decay(1.0, 0.3))  # chance of a random action
     hidden: tuple[int, ...] = (64,)  # widths of the hidden layers
     capacity: int = 50_000  # transitions kept for replay
     batch_size: int = 64  # transitions an update
@@ -40,6 +41,8 @@ class DQNSettings:
         check_counts(**{name: getattr(self, name) for name in counts}, hidden=min(self.hidden, default=1))
         check_fractions(discount=self.discount, epsilon=value_at(self.epsilon, 0))
         check_positive(learning_rate=value_at(self.learning_rate, 0))
+        if self.steps < self.steps_per_round:
+            raise UserError(f"steps ({self.steps}) ends before the first update, at {self.steps_per_round}.")
 
 
 @torch.no_grad()
@@ -80,6 +83,7 @@ def train_dqn(env: EnvSource, settings: DQNSettings | None = None, seed: int = 0
         progress = (step - 1) / settings.steps
         explore = random.random() < value_at(settings.epsilon, progress)
         action = int(random.integers(num_actions) if explore else policy(np.array([observation]))[0])
+        observation = np.array(observation)  # a copy: the environment may reuse its array
         next_observation, reward, terminated, truncated, _ = env.step(action)
         replay.add(observation, action, float(reward), next_observation, terminated, truncated)
 

@@ -79,7 +79,7 @@ class FiniteMDP:
     @property
     def terminal(self) -> np.ndarray:
         """[states], true where the episode ends."""
-        return ~self.available.any(-1)
+        return self.available.sum(-1) == 0
 
 
 def three_state_mdp() -> FiniteMDP:

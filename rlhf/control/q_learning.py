@@ -1,6 +1,6 @@
 """Tabular Q-learning (Watkins, 1989)."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -15,8 +15,8 @@ from rlhf.control.solvers import greedy_values
 class QLearningSettings:
     steps: int = 20_000  # environment steps
     discount: float = 0.9
-    learning_rate: float | Decay = Decay(0.5, 0.01)  # noisy targets need it to fall
-    epsilon: float | Decay = Decay(1.0, 0.1, fraction=0.8)  # chance of a random action; 1 is a random walk
+    learning_rate: float | Decay = field(default=Decay(0.5, 0.01))  # noisy targets need it to fall
+    epsilon: float | Decay = field(default=Decay(1.0, 0.1, fraction=0.8))  # chance of a random action
 
     def __post_init__(self) -> None:
         check_counts(steps=self.steps)

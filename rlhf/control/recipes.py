@@ -1,7 +1,6 @@
 """Settings that work, for every learner in both sanity environments, and one way to run any of them."""
 
 from dataclasses import replace
-from typing import Any
 
 from rlhf.control.dqn import DQNSettings, train_dqn
 from rlhf.control.environments import EnvSource
@@ -26,9 +25,9 @@ def train(env: EnvSource, settings: Settings, seed: int = 0, stop: Stop | None =
     raise UserError(f"Expected settings, such as GRID_WORLD['ppo'], not {settings!r}.")
 
 
-def _grid_world(name: str, **changes: Any) -> PolicyGradientSettings:
+def _grid_world(name: str, steps: int = 20_000, entropy_coef: float = 0.02) -> PolicyGradientSettings:
     # Staying put avoids the pit too. The entropy bonus and short episodes keep the search for the goal going.
-    return PolicyGradientSettings(control_preset(name, 0.9, entropy_coef=0.02), horizon=20, **changes)
+    return PolicyGradientSettings(control_preset(name, 0.9, entropy_coef=entropy_coef), steps, horizon=20)
 
 
 GRID_WORLD: dict[str, Settings] = {
@@ -40,7 +39,8 @@ GRID_WORLD: dict[str, Settings] = {
     "a2c": _grid_world("a2c"),
     "ppo": _grid_world("ppo"),
     "grpo": _grid_world("grpo", steps=30_000),
-    "rloo": _grid_world("rloo", steps=30_000),
+    # RLOO sums its gradient over an episode but averages the bonus, so the bonus must be larger.
+    "rloo": _grid_world("rloo", steps=30_000, entropy_coef=0.2),
 }
 
 # The cart drifts off the track over hundreds of steps, so credit has to reach far back.
