@@ -48,11 +48,11 @@ _CARTPOLE_DQN = DQNSettings(
     steps=50_000,
     discount=0.995,
     lookahead=10,
-    learning_rate=Decay(2e-3, 0.0),
+    learning_rate=Decay(6e-3, 0.0),
     epsilon=Decay(1.0, 0.04, fraction=0.1),
     hidden=(64, 64),
     batch_size=128,
-    updates_per_round=24,
+    updates_per_round=32,
 )
 
 CARTPOLE: dict[str, Settings] = {
