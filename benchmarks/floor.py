@@ -40,7 +40,7 @@ def measure_machine(precision: str) -> Machine:
     hardware = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
     hardware += f", {torch.get_num_threads()} threads of {os.cpu_count()}"
     hardware += f", {torch.cuda.get_device_name()}" if device == "cuda" else ""
-    versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "trl"))
+    versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "peft"))
     return Machine(device, f"{hardware}; {versions}", 2 * size**3 / best)
 
 
@@ -60,9 +60,7 @@ def count_weights(name: str) -> Weights:
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name))
     layers = [layer for layer in model.base_model.modules() if isinstance(layer, torch.nn.Linear | Conv1D)]
-    return Weights(
-        sum(layer.weight.numel() for layer in layers), model.get_output_embeddings().weight.numel()
-    )
+    return Weights(sum(layer.weight.numel() for layer in layers), model.get_output_embeddings().weight.numel())
 
 
 def operations(job: Job, weights: Weights, prompt_tokens: float, reply_tokens: float) -> float:

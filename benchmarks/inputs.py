@@ -68,9 +68,7 @@ def stage_data(job: Job, source: Path, first_prompts: int | None) -> Counts:
         by_prompt.setdefault(json.dumps(row["prompt"]), []).append(row)
     groups = list(by_prompt.values())
     return (
-        stage_prompts(job, tokenizer, groups)
-        if job.samples
-        else stage_replies(job, tokenizer, groups[:first_prompts])
+        stage_prompts(job, tokenizer, groups) if job.samples else stage_replies(job, tokenizer, groups[:first_prompts])
     )
 
 
@@ -116,9 +114,12 @@ def stage_models(name: str, folder: Path, random_weights: bool) -> tuple[str, st
         AutoModelForCausalLM,
         AutoModelForSequenceClassification,
         AutoTokenizer,
+        logging,
         set_seed,
     )
 
+    logging.set_verbosity_error()  # the new head is intended
+    logging.disable_progress_bar()
     set_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(name)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
@@ -127,9 +128,7 @@ def stage_models(name: str, folder: Path, random_weights: bool) -> tuple[str, st
         name = str(folder / "policy")
         policy.save_pretrained(name)
         tokenizer.save_pretrained(name)
-    reward = AutoModelForSequenceClassification.from_pretrained(
-        name, num_labels=1, pad_token_id=tokenizer.pad_token_id
-    )
+    reward = AutoModelForSequenceClassification.from_pretrained(name, num_labels=1, pad_token_id=tokenizer.pad_token_id)
     reward.save_pretrained(folder / "reward")
     tokenizer.save_pretrained(folder / "reward")
     return name, str(folder / "reward")

@@ -82,9 +82,9 @@ def load_scorer(name: str, dtype: torch.dtype, **options):
     return model.to(DEVICE)
 
 
-def load_reward(job: Job, **options):
+def load_reward(job: Job):
     """A frozen model needs no fp32 copy, even under autocast."""
-    return load_scorer(job.reward, weight_type(job, Tuning()), **options).eval()
+    return load_scorer(job.reward, weight_type(job, Tuning())).eval()
 
 
 def label_probability(job: Job) -> Callable:
@@ -160,7 +160,7 @@ def ppo(job: Job, tuning: Tuning) -> Trainer:
     prompts = [prompt_ids(tokenizer, row["prompt"]) for row in read_rows(job.data)] * job.samples_per_prompt
     dataset = Dataset.from_dict({"input_ids": prompts})
 
-    critic = load_scorer(job.reward, weight_type(job, tuning))
+    critic = load_scorer(job.reward, weight_type(job, tuning), attn_implementation=tuning.attention)
     if job.lora_rank:  # the critic trains no more weights than the policy does
         inject_adapter_in_model(lora(job, task=None), critic.base_model)
 
@@ -210,10 +210,8 @@ def supervised(job: Job, tuning: Tuning) -> Trainer:
     }
     parts = {"train_dataset": Dataset.from_json(job.data), "processing_class": load_tokenizer(job.model)}
     if job.command == "reward":
-        model = load_scorer(job.model, weight_type(job, tuning), num_labels=1)
-        return trl.RewardTrainer(
-            model, trl.RewardConfig(**settings), peft_config=lora(job, "SEQ_CLS"), **parts
-        )
+        model = load_scorer(job.model, weight_type(job, tuning), num_labels=1, attn_implementation=tuning.attention)
+        return trl.RewardTrainer(model, trl.RewardConfig(**settings), peft_config=lora(job, "SEQ_CLS"), **parts)
     parts |= {"model": load_policy(job, tuning), "peft_config": lora(job)}
     if job.command == "dpo":
         return trl.DPOTrainer(args=trl.DPOConfig(**settings), **parts)

@@ -34,12 +34,15 @@ def run_ours(job: Job, until: Callable[[Job], bool] | None = None) -> Run:
     return run(job, [sys.executable, "-m", "rlhf", *job.arguments()], until=until)
 
 
-def run_trl(
-    job: Job, tuning: Tuning, python: str = sys.executable, until: Callable[[Job], bool] | None = None
-) -> Run:
+def run_trl(job: Job, tuning: Tuning, python: str = sys.executable, until: Callable[[Job], bool] | None = None) -> Run:
     script = HERE / ("sampling.py" if job.command == "sample" else "peer.py")
     command = [python, script, json.dumps(asdict(job)), json.dumps(asdict(tuning))]
     return run(job, command, tuning.environment(), until)
+
+
+def trl_version(python: str) -> str:
+    code = "from importlib.metadata import version; print(version('trl'))"
+    return subprocess.check_output([python, "-c", code], text=True).strip()
 
 
 def run(

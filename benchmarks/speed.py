@@ -15,7 +15,7 @@ from floor import Machine, count_weights, measure_machine, operations
 from inputs import stage_data, stage_models
 from job import Job
 from options import add_overrides, add_training_options, common_parser, save, sides
-from process import Run, isolated, run_ours, run_trl
+from process import Run, isolated, run_ours, run_trl, trl_version
 from tuning import tuned
 from workloads import WORKLOADS
 
@@ -31,6 +31,7 @@ def parse() -> Namespace:
     add("--steps", type=int, default=2, help="timed steps in a run that samples (default: %(default)s)")
     add("--prompts", type=int, help="an epoch covers all rows of this many prompts (default: all)")
     add("--ppo-python", metavar="PATH", help="a Python with trl==1.12.0, the last release with PPO")
+    add("--trl-python", metavar="PATH", default=sys.executable, help="a Python for TRL's other workloads")
     add("--random-weights", action="store_true", help="read only the config and tokenizer of --model")
     add_training_options(parser)
     add_overrides(parser, "--set", Job, "change the workload for both sides")
@@ -94,7 +95,7 @@ def benchmark(name: str, args: Namespace, machine: Machine, models: tuple[str, s
         job = replace(job, reward=models[1], steps=args.steps + 1)
     job = replace(job, **dict(args.set))
     tuning = replace(tuned(job, machine.device), **dict(args.trl))
-    python = args.ppo_python if job.command == "ppo" else sys.executable
+    python = args.ppo_python if job.command == "ppo" else args.trl_python
     counts = isolated(stage_data, job, args.data / file, args.prompts)
 
     runs: dict[str, list[Run]] = {side: [] for side in sides(args.only)}
@@ -106,6 +107,8 @@ def benchmark(name: str, args: Namespace, machine: Machine, models: tuple[str, s
     result = {side: summarise(job, runs[side]) for side in runs}
     reply_tokens = next(iter(result.values()))["tokens"] if job.samples else counts.reply
     floor = operations(job, isolated(count_weights, job.model), counts.prompt, reply_tokens) / machine.flops
+    if "trl" in result:
+        result["trl"]["version"] = trl_version(python)
     if not args.only:
         result |= compare(job, result["ours"], result["trl"])
     return result | {"floor_seconds": floor, "job": asdict(job), "trl_settings": asdict(tuning)}
@@ -122,6 +125,7 @@ def show(name: str, result: dict, only: str | None) -> None:
             + (f"{r['gpu_peak_gb']:.2f} GB on the GPU, " if r["gpu_peak_gb"] else "")
             + f"{r['tokens']:,.0f} {'reply tokens' if samples else 'tokens run'}; "
             f"whole process {r['wall_seconds']:.0f} s for {r['steps']} steps"
+            + (f"; version {r['version']}" if "version" in r else "")
         )
         if r["phases"]:
             print("       " + ", ".join(f"{phase} {seconds:.2f} s" for phase, seconds in r["phases"].items()))

@@ -1,6 +1,6 @@
 """The fastest settings found for TRL. They change how it computes a step, never what it computes."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from job import Job
 
@@ -22,6 +22,7 @@ class Tuning:
     """The `cache_implementation` of `generate`."""
     continuous_batching: bool = False
     attention: str = "sdpa"
+    """On a CPU in bf16, training was faster with eager attention."""
     optimizer: str = "adamw_torch_fused"
     compile: bool = False
     keep_freed_memory: bool = True
@@ -36,14 +37,14 @@ BY_LENGTH = "group_by_length"
 CPU = {
     ("grpo", "fp32"): Tuning(micro_batch=4),
     ("grpo", "bf16"): Tuning(micro_batch=4),
-    ("ppo", "fp32"): Tuning(micro_batch=4),
-    ("ppo", "bf16"): Tuning(micro_batch=4),
+    ("ppo", "fp32"): Tuning(micro_batch=2),
+    ("ppo", "bf16"): Tuning(micro_batch=4, attention="eager"),
     ("reward", "fp32"): Tuning(micro_batch=2, grouping=BY_LENGTH),
-    ("reward", "bf16"): Tuning(micro_batch=2, grouping=BY_LENGTH),
-    ("dpo", "fp32"): Tuning(micro_batch=2, grouping=BY_LENGTH),
-    ("dpo", "bf16"): Tuning(micro_batch=2, grouping=BY_LENGTH),
-    ("sft", "fp32"): Tuning(micro_batch=2, grouping=BY_LENGTH),
-    ("sft", "bf16"): Tuning(micro_batch=2, grouping=BY_LENGTH),
+    ("reward", "bf16"): Tuning(micro_batch=2, grouping=BY_LENGTH, attention="eager"),
+    ("dpo", "fp32"): Tuning(micro_batch=1),
+    ("dpo", "bf16"): Tuning(micro_batch=1, attention="eager"),
+    ("sft", "fp32"): Tuning(micro_batch=2, padding_free=True),
+    ("sft", "bf16"): Tuning(micro_batch=1, attention="eager"),
     ("sample", "fp32"): Tuning(),
     ("sample", "bf16"): Tuning(),
 }
@@ -51,5 +52,4 @@ CPU = {
 
 def tuned(job: Job, device: str) -> Tuning:
     """The settings for `job`. Those for CUDA are a starting point that has not been measured."""
-    tuning = CPU[job.command, job.precision]
-    return tuning if device == "cpu" else replace(tuning, micro_batch=0, head_chunk=None)
+    return CPU[job.command, job.precision] if device == "cpu" else Tuning(micro_batch=0, head_chunk=None)
