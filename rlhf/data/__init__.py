@@ -16,7 +16,8 @@ from rlhf.data.examples import (
     Transcript,
 )
 from rlhf.data.inspection import Inspection, inspect
-from rlhf.data.splits import is_held_out, split
+from rlhf.data.splits import is_held_out, prompt_hash, split
+from rlhf.data.turns import text_of
 
 __all__ = [
     "Codec",
@@ -36,5 +37,7 @@ __all__ = [
     "inspect",
     "is_held_out",
     "load",
+    "prompt_hash",
     "split",
+    "text_of",
 ]

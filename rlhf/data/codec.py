@@ -34,6 +34,7 @@ from rlhf.errors import UserError
 
 S = TypeVar("S")
 T = TypeVar("T")
+_CHARACTERS_PER_TOKEN = 4
 Purpose = Literal["policy", "reward"]
 
 
@@ -167,8 +168,9 @@ class Codec:
         return [side(answer) for answer in answers]
 
     def _reward_sides(self, prompt: Content, answers: Sequence[Content]) -> list[Transcript | str]:
-        start = len(self._text.prompt(prompt)[1])
+        """Spans only measure the answers here, so an estimate of their start saves encoding the prompt."""
         rows = self._text.scored(prompt, answers)
+        start = min(map(len, rows)) - min(len(text_of(answer)) for answer in answers) // _CHARACTERS_PER_TOKEN
         return [Transcript(ids, ((max(1, min(start, len(ids) - 1)), len(ids)),)) for ids in rows]
 
     def _scored(self, prompt: Content, reply: Content, max_tokens: int) -> tuple[Ids, bool]:

@@ -22,9 +22,18 @@ _SENTENCES = re.compile(r".*[.?!:\n]", re.DOTALL)
 
 def is_held_out(prompt: Content, share: float) -> bool:
     """True for about `share` of all prompts. A larger share holds out these and more."""
+    return _hash(prompt) < share * 2**64
+
+
+def prompt_hash(item: object) -> int:
+    """The 64 bits that `split` places an item by. Items of any type with the same prompt agree."""
+    return _hash(_prompt_of(item))
+
+
+def _hash(prompt: Content) -> int:
     # Spacing and letter case are ignored because templates trim and some tokenizers lower the case.
     words = " ".join(text_of(prompt).lower().split())
-    return int.from_bytes(hashlib.sha256(words.encode()).digest()[:8]) < share * 2**64
+    return int.from_bytes(hashlib.sha256(words.encode()).digest()[:8])
 
 
 def split(items: Sequence[T], share: float) -> tuple[list[T], list[T]]:

@@ -183,6 +183,14 @@ def test_raw_text_is_scored_as_the_tokenizer_encodes_it(tokenizer_named, name):
     assert empty
 
 
+def test_reward_spans_differ_in_length_as_the_answers_do(tokenizer_named):
+    comparisons = [compare("word " * 40, "the sky is blue", "the sky is blue and very wide")]
+    (item,) = Codec(tokenizer_named("instruct")).encode_comparisons(comparisons, 999, purpose="reward").items
+    short, long = (end - start for transcript in item.transcripts for start, end in transcript.spans)
+    assert long - short == 3
+    assert 2 <= short <= 8
+
+
 def test_an_encoder_gets_its_own_markers_however_it_is_cut(tokenizer_named, chat):
     codec = Codec(tokenizer_named("bert"))
     encoded = codec.scoring_ids(["word " * 50, chat("a " * 50 + "end"), chat("Hi")], ["yes"] * 3, 9)

@@ -1,4 +1,4 @@
-from rlhf.data import Codec, is_held_out, split
+from rlhf.data import Codec, is_held_out, prompt_hash, split
 
 PROMPTS = [f"Question number {n}?" for n in range(2000)]
 
@@ -27,6 +27,7 @@ def test_every_stage_holds_out_the_same_prompts_whatever_it_shortens(load_rows, 
     assert all(each.shortened for each in encoded)
     for items in (data.prompts(), data.demonstrations(), data.comparisons(), *(e.items for e in encoded)):
         train, held_out = split(items, 0.3)
+        assert [*map(prompt_hash, items)] == [*map(prompt_hash, data.prompts())]
         assert held_out == [items[n] for n in expected]
         assert train == [item for n, item in enumerate(items) if n not in expected]
 
