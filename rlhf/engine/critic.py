@@ -55,4 +55,4 @@ class SeparateCritic:
 
     def __call__(self, transcripts: Sequence[Transcript], policy_states: Tensor) -> Tensor:
         states = acting_states(self._scorer.trunk, transcripts)
-        return self._scorer.calibration(self._scorer.model.score(states.float())[:, 0])
+        return self._scorer.calibration(self._scorer.model.score(states)[:, 0])

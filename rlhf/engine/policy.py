@@ -73,7 +73,7 @@ class Policy:
         if missing:
             raise UserError(f"{name} is not a causal language model: it lacks the weight {min(missing)}")
         codec, _ = load_text_side(name, compute, format=format, chat_template=chat_template)
-        if len(codec.tokenizer) > len(model.get_input_embeddings().weight):
+        if chat_template and len(codec.tokenizer) > len(model.get_input_embeddings().weight):
             model.resize_token_embeddings(len(codec.tokenizer))
         _check_head(model, name)
         return cls(model, codec, compute, lora_rank, codec.fresh_ids if train_fresh_tokens else ())

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification
 
 from rlhf.data import Codec
@@ -42,6 +42,9 @@ class Scorer:
             weight.requires_grad_(lora_rank is not None)
         self.trunk = Trunk(model, codec.tokenizer, compute)
         self.trunk.shrink(lossless_only=lora_rank is not None)
+        for layer in model.modules():
+            if isinstance(layer, nn.Linear) and layer.weight not in body:  # the head stays in fp32
+                layer.register_forward_pre_hook(lambda _, inputs: inputs[0].float())
         self.is_decoder = hasattr(model, "score")
         stored = getattr(model.config, _CONFIG_KEY, None)
         self.calibration = Calibration(**stored or {})
@@ -80,9 +83,8 @@ class Scorer:
     def read(self, sequences: Sequence[Ids]) -> Tensor:
         """[sequences, labels] in fp32, for one micro-batch."""
         if self.is_decoder:
-            return self.model.score(self.trunk.hidden(sequences, [[self._end(ids)] for ids in sequences]).float())
-        # Autocast is left off, so that the head, which lies outside the trunk, gives an fp32 score.
-        return self.model(**self.trunk.padded(sequences)).logits.float()
+            return self.model.score(self.trunk.hidden(sequences, [[self._end(ids)] for ids in sequences]))
+        return self.model(**self.trunk.padded(sequences)).logits
 
     def _end(self, ids: Ids) -> int:
         return next((at for at in reversed(range(len(ids))) if ids[at] != self._ignored_ending), 0)

@@ -56,3 +56,16 @@ def deferred_signals() -> Iterator[list[int]]:
 def launched() -> bool:
     """Under a launcher, one Ctrl-C can arrive twice: from the terminal, and passed on by the launcher."""
     return "LOCAL_RANK" in os.environ
+
+
+@contextmanager
+def single_threaded() -> Iterator[None]:
+    """For tiny models, where threads spend longer meeting than working."""
+    import torch
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

@@ -1,0 +1,53 @@
+"""`rlhf sanity`: the algorithms against exact answers."""
+
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+
+from rlhf import control
+from rlhf.checks import classic, language
+from rlhf.config.schema import SanitySettings
+from rlhf.errors import UserError
+from rlhf.runtime.console import Terminal
+from rlhf.runtime.process import quiet_libraries, single_threaded
+from rlhf.runtime.storage import writing
+
+_ROW = "{:<47}{:>15}{:>13}  {}"
+
+
+def run_checks(settings: SanitySettings) -> None:
+    quiet_libraries()
+    terminal, grid, seed = Terminal(), control.GridWorld(), settings.seed
+    grid_curves: classic.Curves = {}
+    cartpole_curves: classic.Curves = {}
+    findings = chain(
+        classic.solvers(),
+        classic.advantages(),
+        classic.grid_learners(seed, grid_curves),
+        language.optima(seed),
+        classic.cartpole(seed, cartpole_curves) if settings.full else (),
+    )
+    terminal.say(_ROW.format("Check", "Expected", "Measured", ""))
+    missed = []
+    with single_threaded():
+        for finding in findings:
+            terminal.say(
+                _ROW.format(finding.name, finding.expected, finding.measured, "ok" if finding.passed else "MISS")
+            )
+            missed += [] if finding.passed else [finding.name]
+
+    q_values = control.q_value_iteration(grid.mdp, classic.DISCOUNT)
+    actions: np.ndarray = control.greedy_policy(q_values)
+    terminal.say(f"\nThe grid world's best policy:\n{grid.arrows(actions)}\n")
+    if settings.out:
+        figures = {"grid_values": control.plot_values(grid, control.greedy_values(q_values), actions)}
+        for name, curves in {"grid_learning": grid_curves, "cartpole_learning": cartpole_curves}.items():
+            figures |= {name: control.plot_learning_curves(curves)} if curves else {}
+        with writing(out := Path(settings.out)):
+            out.mkdir(parents=True, exist_ok=True)
+            for name, figure in figures.items():
+                figure.savefig(out / f"{name}.png")
+    if missed:
+        raise UserError(f"{len(missed)} checks missed: {'; '.join(missed)}")
+    terminal.say("All checks passed." + (f" The plots are in {settings.out}" if settings.out else ""))

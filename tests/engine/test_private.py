@@ -1,0 +1,28 @@
+"""These fail when a library changes something that it never promised to keep."""
+
+import pytest
+import torch
+
+from rlhf.engine import private
+from tests import tiny
+
+
+@pytest.mark.skipif(not private.HAS_ONEDNN, reason="oneDNN is used on x86 only")
+def test_onednn_multiplies_plain_transposed_and_packed_weights():
+    inputs, weight, bias = torch.randn(2, 5, 8), torch.randn(6, 8), torch.randn(6)
+    for form in (weight, weight.T.contiguous().T, private.onednn_pack(weight, 10)):
+        torch.testing.assert_close(private.onednn_linear(inputs, form, bias), inputs @ weight.T + bias)
+
+
+def test_a_write_changes_a_tensors_version():
+    tensor = torch.zeros(1)
+    before = private.version(tensor)
+    tensor += 1
+    assert private.version(tensor) != before
+
+
+def test_the_config_names_the_attention_in_use(model):
+    loaded = tiny.stock(model())
+    assert private.attention_name(loaded.config) == "eager"
+    loaded.set_attn_implementation("sdpa")
+    assert private.attention_name(loaded.config) == "sdpa"

@@ -1,0 +1,119 @@
+"""Tiny random models with a byte tokenizer, built with no download."""
+
+import json
+from pathlib import Path
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedTokenizerFast
+
+from rlhf.data import Transcript
+from rlhf.engine import Budget, Compute
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+SPECIALS = ["<eos>", "<pad>", "<start>", "<end>"]
+VOCABULARY = 256 + len(SPECIALS)
+TEMPLATE = (
+    "{% for m in messages %}<start>{{ m.role }}\n{{ m.content }}<end>\n{% endfor %}"
+    "{% if add_generation_prompt %}<start>assistant\n{% endif %}"
+)
+WINDOW = 12
+
+_SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 48}
+_GROUPED = _SIZES | {"num_key_value_heads": 2, "head_dim": 8}
+_MIXED = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+FAST = {
+    "llama": _GROUPED | {"attention_dropout": 0.3},
+    "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "scale_attn_by_inverse_layer_idx": True},
+    "qwen2": _GROUPED | _MIXED | {"use_sliding_window": True},
+    "qwen3": _GROUPED,
+    "mistral": _GROUPED | {"sliding_window": WINDOW},
+    "gemma2": _GROUPED | _MIXED | {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
+    "gemma3_text": _GROUPED | _MIXED,
+    "phi3": _SIZES | {"num_key_value_heads": 2, "sliding_window": WINDOW},
+    "gpt_neox": _SIZES,
+    "granite": _GROUPED | {"logits_scaling": 3.0, "attention_multiplier": 0.2},
+    "cohere": _GROUPED | {"logit_scale": 0.5},
+    "phi": _SIZES,  # its head has a bias
+}
+STOCK = {
+    "lfm2": _GROUPED | {"layer_types": ["conv", "full_attention"]},
+    "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
+    "gpt_neo": {"hidden_size": 32, "num_layers": 2, "num_heads": 4, "attention_types": [[["global", "local"], 1]]},
+    "gpt_oss": _GROUPED | _MIXED | {"num_local_experts": 2, "num_experts_per_tok": 1},
+}
+ENCODERS = {"bert": _SIZES, "distilbert": {"dim": 32, "n_layers": 2, "n_heads": 4, "hidden_dim": 48}}
+
+
+def tokenizer(chat=False, reverse=False):
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet(), reverse=reverse)
+    backend = Tokenizer(models.BPE({token: at for at, token in enumerate(SPECIALS + alphabet)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    made = PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="<eos>", pad_token="<pad>", extra_special_tokens=SPECIALS[2:]
+    )
+    made.chat_template = TEMPLATE if chat else None
+    return made
+
+
+def save(folder, family="llama", *, labels=None, chat=False, seed=0, stops=None, **changes):
+    """A causal model, or with `labels` a classifier. Many `stops` make replies of uneven length."""
+    ids = {"bos_token_id": None, "eos_token_id": stops or ([0, 3] if chat else 0), "pad_token_id": 1}
+    values = {"vocab_size": VOCABULARY, "max_position_embeddings": 256, "initializer_range": 0.2, **ids}
+    if labels:
+        values |= {"id2label": dict(enumerate(labels))}
+    config = AutoConfig.for_model(family, **(values | (FAST | STOCK | ENCODERS)[family] | changes))
+    torch.manual_seed(seed)
+    model = (AutoModelForSequenceClassification if labels else AutoModelForCausalLM).from_config(config)
+    for weight in model.parameters():
+        if weight.dim() == 1:  # norms and biases start at 1 or 0, where a fault in using them would not show
+            weight.data += 0.1 * torch.randn_like(weight)
+    model.save_pretrained(folder)
+    tokenizer(chat).save_pretrained(folder)
+    return str(folder)
+
+
+def compute(tokens=1024, precision="fp32", **options):
+    return Compute(DEVICE, precision, Budget(tokens), **options)
+
+
+def stock(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager").to(DEVICE).eval()
+
+
+def stock_logprobs(model, transcript, temperature=1.0):
+    """The oracle: one sequence alone through transformers' own forward pass."""
+    ids = torch.tensor(transcript.ids, device=DEVICE)
+    rows = (model(ids[None]).logits[0, :-1] / temperature).log_softmax(-1).gather(1, ids[1:, None])[:, 0]
+    return torch.cat([rows[start - 1 : end - 1] for start, end in transcript.spans])
+
+
+def transcripts(seed=0):
+    """A shared system prompt, shared prompts, a repeat, and lengths from one token to well past the window."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def ids(length):
+        return tuple(torch.randint(4, VOCABULARY, (length,), generator=generator).tolist())
+
+    system, made = ids(7), []
+    for prompt, lengths in [(system + ids(9), (1, 20, 6)), (system + ids(70), (30, 2)), (ids(1), (5,))]:
+        made += [Transcript(prompt + ids(length), ((len(prompt), len(prompt) + length),)) for length in lengths]
+    return [*made, made[1], Transcript(ids(25), ((3, 6), (15, 22)))]
+
+
+@torch.no_grad()
+def disturb(parameters, size=0.05):
+    """Moves weights as training would. LoRA starts as no change at all."""
+    generator = torch.Generator().manual_seed(1)
+    for parameter in parameters:
+        parameter += size * torch.randn(parameter.shape, generator=generator).to(parameter.device)
+
+
+def write_rows(path, rows):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+def read_rows(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
