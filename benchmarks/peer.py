@@ -21,6 +21,7 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
     AutoTokenizer,
+    PrinterCallback,
     Trainer,
     TrainerCallback,
     set_seed,
@@ -226,6 +227,7 @@ def train(job: Job, tuning: Tuning) -> Trainer:
         trl.trainer.utils._CHUNKED_LOGPROB_CHUNK_SIZE = tuning.head_chunk  # TRL has no setting for it
     trainer = {"grpo": grpo, "ppo": ppo}.get(job.command, supervised)(job, tuning)
     trainer.model.to(weight_type(job, tuning))  # PEFT makes adapters fp32, which costs two casts a layer
+    trainer.remove_callback(PrinterCallback)
     trainer.add_callback(StepLog(job))
     trainer.train()
     return trainer
