@@ -15,10 +15,11 @@ from rlhf.train.update import Part, Updater
 
 
 def control_preset(name: str, discount: float, **changes: Any) -> Algorithm:
-    """A preset without its value clip, which suits scores near 1 and would stall returns in the hundreds."""
+    """A preset without what suits only text: the overlong penalty, and a value clip made for scores near 1."""
     if name not in PRESETS:
         raise UserError(f"Unknown algorithm {name!r}. Choose from {', '.join(PRESETS)}.")
-    return replace(PRESETS[name], **{"discount": discount, "value_clip": None, **changes})
+    preset = replace(PRESETS[name], discount=discount, value_clip=None, overlong_penalty=0.0)
+    return replace(preset, **changes)
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class PolicyGradientSettings:
     def __post_init__(self) -> None:
         if not isinstance(self.algorithm, Algorithm):
             raise UserError(f"algorithm must be an Algorithm, as from control_preset, not {self.algorithm!r}.")
+        if self.algorithm.overlong_penalty:
+            raise UserError("overlong_penalty applies only to a language model's replies: set it to 0.")
         counts = ("steps", "episodes_per_round", "group_size", "horizon")
         check_counts(**{name: getattr(self, name) for name in counts}, hidden=min(self.hidden, default=1))
         check_positive(learning_rate=self.learning_rate, critic_learning_rate=self.critic_learning_rate)

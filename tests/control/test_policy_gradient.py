@@ -29,3 +29,8 @@ def test_groups_that_cannot_be_compared_or_filled_are_refused(group_size):
 def test_an_unknown_algorithm_lists_the_known_ones():
     with pytest.raises(UserError, match="rloo"):
         control_preset("trpo", 0.9)
+
+
+def test_a_setting_that_only_text_can_use_is_refused():
+    with pytest.raises(UserError, match="overlong_penalty"):
+        PolicyGradientSettings(PRESETS["dapo"])
