@@ -38,7 +38,7 @@ GRID_WORLD: dict[str, Settings] = {
     "reinforce_baseline": _grid_world("reinforce_baseline"),
     "a2c": _grid_world("a2c"),
     "ppo": _grid_world("ppo"),
-    "grpo": _grid_world("grpo", steps=30_000),
+    "grpo": _grid_world("grpo", steps=30_000, entropy_coef=0.05),
     # RLOO sums its gradient over an episode but averages the bonus, so the bonus must be larger.
     "rloo": _grid_world("rloo", steps=30_000, entropy_coef=0.2),
 }
