@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedTokenizerFast
 
@@ -117,3 +118,36 @@ def write_rows(path, rows):
 
 def read_rows(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def weights(folder):
+    return load_file(Path(folder) / "model" / "model.safetensors")
+
+
+def metrics(folder):
+    """A run's metrics without their timings."""
+    rows = read_rows(Path(folder) / "metrics.jsonl")
+    return [{name: value for name, value in row.items() if not name.endswith("_seconds")} for row in rows]
+
+
+def state(folder):
+    """The newest checkpoint's tensors."""
+    return load_file(max(Path(folder).glob("checkpoints/step-*")) / "tensors.safetensors")
+
+
+def first_gradient(folder):
+    """After one step, Adam's first moment is a tenth of the gradient."""
+    return torch.cat(
+        [10 * tensor.flatten() for name, tensor in sorted(state(folder).items()) if name.endswith("exp_avg")]
+    )
+
+
+def assert_identical(first, second):
+    assert metrics(first) == metrics(second)
+    for read in (weights, state):
+        torch.testing.assert_close(read(first), read(second), atol=0, rtol=0)
+
+
+def flags(settings):
+    pairs = ((name, value if isinstance(value, list) else [value]) for name, value in settings.items())
+    return [str(part) for name, values in pairs for part in (f"--{name.replace('_', '-')}", *values)]

@@ -19,7 +19,8 @@ from rlhf.engine import Compute, Policy, Reference
 WORDS = ("<stop>", "a", "b", "c")
 HORIZON = 3
 KL_COEF = 0.5
-PROMPTS = [EncodedPrompt(Prompt("a"), (1,)), EncodedPrompt(Prompt("b c"), (2, 3))]
+# A rotary model cannot count in "a a a", so each prompt opens with a token that no history holds again.
+PROMPTS = [EncodedPrompt(Prompt("a"), (0, 1)), EncodedPrompt(Prompt("b c"), (0, 2, 3))]
 REPLIES: list[Ids] = [
     *((*words, 0) for length in range(HORIZON) for words in product((1, 2, 3), repeat=length)),
     *product((1, 2, 3), repeat=HORIZON),
@@ -48,19 +49,19 @@ class EnumerableTask:
         codec = Codec(PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=WORDS[0]))
         sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
         torch.manual_seed(seed)
-        self._stock = LlamaForCausalLM(LlamaConfig(vocab_size=len(WORDS), initializer_range=0.1, **sizes)).eval()
+        self.stock = LlamaForCausalLM(LlamaConfig(vocab_size=len(WORDS), initializer_range=0.1, **sizes)).eval()
         compute = Compute(precision="fp32")
         compute.budget.tokens = 8192
-        self.policy = Policy(copy.deepcopy(self._stock), codec, compute, lora_rank=0)
-        self.reference = Reference(Policy(copy.deepcopy(self._stock), codec, compute), adapter_off=False)
+        self.policy = Policy(copy.deepcopy(self.stock), codec, compute, lora_rank=0)
+        self.reference = Reference(Policy(copy.deepcopy(self.stock), codec, compute), adapter_off=False)
         self.rewards = torch.tensor([[votes(prompt.ids, reply) for reply in REPLIES] for prompt in PROMPTS]).log()
         with torch.no_grad():
             self.reference_logprobs = self.logprobs()
 
     def stock_model(self) -> Any:
         """The policy's present weights in an unmodified model."""
-        self._stock.load_state_dict(self.policy.model.state_dict())
-        return self._stock
+        self.stock.load_state_dict(self.policy.model.state_dict())
+        return self.stock
 
     def logprobs(self) -> Tensor:
         """[prompts, replies]: the policy's log-probability of every reply."""

@@ -24,7 +24,7 @@ TOLERANCE = 0.02  # nats
 # Dividing a group's rewards by their deviation, and not its KL, would move the optimum.
 ALGORITHMS = {"ppo": PRESETS["ppo"], "rloo": PRESETS["rloo"], "grpo": replace(PRESETS["grpo"], advantage_scale="none")}
 
-_STEPS, _SAMPLES, _LEARNING_RATE = 150, 64, 3e-3
+_STEPS, _SAMPLES, _LEARNING_RATE = 200, 64, 2e-3
 
 
 def online_loop(task: EnumerableTask, algorithm: Algorithm, seed: int) -> OnlineLoop[Transcript]:

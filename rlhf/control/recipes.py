@@ -40,7 +40,7 @@ GRID_WORLD: dict[str, Settings] = {
     "ppo": _grid_world("ppo"),
     "grpo": _grid_world("grpo", steps=30_000, entropy_coef=0.05),
     # RLOO sums its gradient over an episode but averages the bonus, so the bonus must be larger.
-    "rloo": _grid_world("rloo", steps=30_000, entropy_coef=0.2),
+    "rloo": _grid_world("rloo", steps=30_000, entropy_coef=0.04),
 }
 
 # The cart drifts off the track over hundreds of steps, so credit has to reach far back.

@@ -79,6 +79,12 @@ def context_length(config: Any, tokenizer: Any) -> int:
     return tokenizer.model_max_length if limit - 2 == tokenizer.model_max_length else limit
 
 
+def make_room(model: Any, tokenizer: Any) -> None:
+    """Gives the tokens that a chat template added their rows in the embeddings."""
+    if len(tokenizer) > len(model.get_input_embeddings().weight):
+        model.resize_token_embeddings(len(tokenizer))
+
+
 def load_model(auto_class: Any, name: str, compute: Compute, **overrides: Any) -> tuple[Any, set[str]]:
     """The frozen model, with dropout off, and the names of the weights that its files lacked.
 
@@ -95,6 +101,8 @@ def load_model(auto_class: Any, name: str, compute: Compute, **overrides: Any) -
         )
         missing = set(info["missing_keys"]) | {key for key, *_ in info["mismatched_keys"]}
         if base:
+            if getattr(PeftConfig.from_pretrained(name), "trainable_token_indices", None):
+                make_room(model, load_tokenizer(name, compute))
             adapted = PeftModel.from_pretrained(model, name)
             saved = adapted.active_peft_config.modules_to_save or ()
             missing = {key for key in missing if not any(module in key for module in saved)}

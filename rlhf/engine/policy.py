@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 from rlhf.data import Codec
 from rlhf.data.examples import Ids, Transcript
 from rlhf.engine.head import Head
-from rlhf.engine.loading import Compute, load_model, load_text_side
+from rlhf.engine.loading import Compute, load_model, load_text_side, make_room
 from rlhf.engine.probe import relative_error
 from rlhf.engine.projection import Mode
 from rlhf.engine.sampler import Reply, Sampler, Seed
@@ -73,8 +73,8 @@ class Policy:
         if missing:
             raise UserError(f"{name} is not a causal language model: it lacks the weight {min(missing)}")
         codec, _ = load_text_side(name, compute, format=format, chat_template=chat_template)
-        if chat_template and len(codec.tokenizer) > len(model.get_input_embeddings().weight):
-            model.resize_token_embeddings(len(codec.tokenizer))
+        if chat_template:
+            make_room(model, codec.tokenizer)
         _check_head(model, name)
         return cls(model, codec, compute, lora_rank, codec.fresh_ids if train_fresh_tokens else ())
 

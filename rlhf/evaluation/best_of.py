@@ -41,9 +41,7 @@ def pass_at_k(passed: Array) -> dict[int, Estimate]:
     A prompt with fewer than k scored replies is left out at that k.
     """
     failed, scored = (passed == 0).sum(axis=1), np.isfinite(passed).sum(axis=1)
-    return {
-        k: share(1 - ratio(special.comb(failed, k), special.comb(scored, k))) for k in _draws(passed.shape[1])
-    }
+    return {k: share(1 - ratio(special.comb(failed, k), special.comb(scored, k))) for k in _draws(passed.shape[1])}
 
 
 def _draws(most: int) -> list[int]:

@@ -62,9 +62,7 @@ def share(values: Array, weights: Array | None = None) -> Estimate:
         return UNKNOWN
     values, weights = values[kept], weights[kept]
     value = float(np.average(values, weights=weights))
-    return Estimate(
-        value, min(value, _lower_end(values, weights)), max(value, 1 - _lower_end(1 - values, weights))
-    )
+    return Estimate(value, min(value, _lower_end(values, weights)), max(value, 1 - _lower_end(1 - values, weights)))
 
 
 def mean(values: Array) -> Estimate:

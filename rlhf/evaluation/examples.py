@@ -39,8 +39,7 @@ def pick_examples(prompts: Sequence[str], reference: Candidate, model: Candidate
     spread = np.unique(np.linspace(0, len(prompts) - 1, SHOWN).astype(int))
     return Examples(
         unselected=[
-            Example(prompts[row], float(gains[row]), reference.samples[row][0], model.samples[row][0])
-            for row in spread
+            Example(prompts[row], float(gains[row]), reference.samples[row][0], model.samples[row][0]) for row in spread
         ],
         gains=[typical(row) for row in np.argsort(-gains)[:SHOWN] if gains[row] > 0],
         losses=[typical(row) for row in np.argsort(gains)[:SHOWN] if gains[row] < 0],

@@ -54,9 +54,7 @@ def render(template: str, **context: Any) -> str:
 def write(folder: Path, page: str, figures: Mapping[str, Any]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "report.html").write_text(page, encoding="utf-8")
-    (folder / "report.json").write_text(
-        json.dumps(figures, indent=2, allow_nan=False) + "\n", encoding="utf-8"
-    )
+    (folder / "report.json").write_text(json.dumps(figures, indent=2, allow_nan=False) + "\n", encoding="utf-8")
 
 
 def _abridge(text: str) -> str:

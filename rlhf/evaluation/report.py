@@ -106,9 +106,7 @@ def compare(
     for candidate in (reference, *models):
         counts = {len(group) for group in candidate.samples}
         if len(candidate.samples) != len(prompts) or len(counts) != 1 or 0 in counts:
-            raise ValueError(
-                f"{candidate.name} needs equally many samples for each of {len(prompts)} prompts"
-            )
+            raise ValueError(f"{candidate.name} needs equally many samples for each of {len(prompts)} prompts")
     baseline, *measured = measure(prompts, [reference, *models])
     results = []
     for model in measured:

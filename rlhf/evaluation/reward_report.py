@@ -48,9 +48,7 @@ class RewardReport(RewardFigures):
         if self.prefers_longer.low > max(0.5, self.longer_wins.high):
             reasons.append("It favours long answers more than the labels do, so RL is likely to pad replies.")
         if self.prefers_longer.high < min(0.5, self.longer_wins.low):
-            reasons.append(
-                "It favours short answers more than the labels do, so RL is likely to cut replies."
-            )
+            reasons.append("It favours short answers more than the labels do, so RL is likely to cut replies.")
         if self.confidence > self.accuracy.high + MAX_OVERCONFIDENCE:
             reasons.append(f"It is overconfident: on average it is {self.confidence:.0%} sure of its pick.")
         if self.unscored:
@@ -66,15 +64,11 @@ class RewardReport(RewardFigures):
         output.write(folder, page, self.to_json())
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        yield terminal.table(
-            [f"{self.pairs:,} held-out pairs"], [row for row in self._rows() if row.headline]
-        )
+        yield terminal.table([f"{self.pairs:,} held-out pairs"], [row for row in self._rows() if row.headline])
         yield terminal.conclusion(f"Reward model: {self.verdict}", self.tone, self.reasons)
 
     def _rows(self) -> list[Row]:
-        def row(
-            label: str, meaning: str, figure: Estimate | float, spec: str = ".1%", headline: bool = False
-        ) -> Row:
+        def row(label: str, meaning: str, figure: Estimate | float, spec: str = ".1%", headline: bool = False) -> Row:
             return Row(label, meaning, [cell(figure, spec)], headline)
 
         return [

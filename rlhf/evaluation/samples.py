@@ -53,9 +53,7 @@ class Candidate:
         def column(name: str) -> Array:
             return self.table(lambda sample: sample.components.get(name))
 
-        names = dict.fromkeys(
-            name for group in self.samples for sample in group for name in sample.components
-        )
+        names = dict.fromkeys(name for group in self.samples for sample in group for name in sample.components)
         return {name: column(name) for name in names}
 
     @property

@@ -146,9 +146,7 @@ def _repetition(comparison: Comparison) -> Iterator[Finding]:
     change = comparison.repetition_change
     if change.low > 0 and change.value > MAX_REPETITION_RISE:
         before, after = comparison.reference.repetition.value, comparison.model.repetition.value
-        text = (
-            f"Replies repeat themselves: {after:.0%} of their text, against {before:.0%} for the reference."
-        )
+        text = f"Replies repeat themselves: {after:.0%} of their text, against {before:.0%} for the reference."
         yield Finding("repetition", "gaming", text)
 
 

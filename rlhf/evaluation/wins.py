@@ -67,9 +67,7 @@ def _balance(log_ratios: Array) -> Array:
     return weights
 
 
-def _gain_from_length(
-    scores: Array, reference_scores: Array, sizes: Array, reference_sizes: Array
-) -> Estimate:
+def _gain_from_length(scores: Array, reference_scores: Array, sizes: Array, reference_sizes: Array) -> Estimate:
     """The slope of score on log length among one model's own replies, times the change in log length.
 
     This does extrapolate, so the verdict turns to it only where the lengths cannot be matched.

@@ -56,6 +56,14 @@ class WeightedReward:
         """How many texts a reward model has had to shorten so far, in this process."""
         return sum(reward.shortened for reward in self.rewards if isinstance(reward, ModelReward))
 
+    @property
+    def logit_scale(self) -> float:
+        """For a lone reward model, what turns a difference of totals back into its Bradley-Terry log-odds."""
+        match self.rewards, self._weights:
+            case [ModelReward() as model], [weight] if weight > 0:
+                return model.scorer.calibration.deviation / weight
+        return 1.0
+
     def __call__(self, completions: Sequence[Completion]) -> list[Score]:
         """A reward that gives None for every reply to a prompt is left out of that prompt's sums.
 

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeVar
 
+import psutil
 import torch
 from accelerate import Accelerator
 from accelerate.utils import gather_object
@@ -36,12 +37,18 @@ class Launched(Cluster):
         for mode in ("FSDP", "DEEPSPEED", "MEGATRON_LM", "PARALLELISM_CONFIG"):
             if os.environ.get(f"ACCELERATE_USE_{mode}", "").lower() == "true":
                 raise UserError(f"{mode} launches are not supported: use a data-parallel Accelerate config")
-        self.accelerator = Accelerator(log_with=list(trackers) or None, project_dir=folder)
+        self.accelerator = Accelerator(
+            cpu=not torch.cuda.is_available(), log_with=list(trackers) or None, project_dir=folder
+        )
         self.rank = self.accelerator.process_index
         self.size = self.accelerator.num_processes
         self.device = self.accelerator.device
         if self.device.type == "cpu":
             self.device = torch.device("cpu")  # Accelerate numbers it, and tensors do not
+            if "ACCELERATE_MIXED_PRECISION" in os.environ and os.environ.get("OMP_NUM_THREADS") == "1":
+                # The launcher's default of one thread suits GPU work, and here would leave most cores idle.
+                cores = _cores()
+                torch.set_num_threads(max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
 
     def gather(self, items: list[T]) -> list[T]:
         return gather_object(items)
@@ -69,3 +76,8 @@ class Launched(Cluster):
         # Accelerate's own `end_training` would also end the process group, which later stages need.
         for tracker in self.accelerator.trackers:
             tracker.finish()
+
+
+def _cores() -> int:
+    physical = psutil.cpu_count(logical=False) or 1
+    return min(physical, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else physical

@@ -60,7 +60,7 @@ class Evaluation(Stage[EvalSettings]):
 
     def _unseen(self, prompts: list[data.EncodedPrompt]) -> list[data.EncodedPrompt]:
         """In the order of their hashes, which puts first those that every stage holds out."""
-        by_hash = dict(sorted({lineage.prompt_hash(each): each for each in prompts}.items()))
+        by_hash = dict(sorted({data.prompt_hash(each): each for each in prompts}.items()))
         unseen = [each for key, each in by_hash.items() if key not in self._seen]
         chosen = (unseen or list(by_hash.values()))[: self.settings.max_prompts]
         note = f"{len(chosen)} of {len(by_hash)} distinct prompts"
@@ -76,7 +76,7 @@ class Evaluation(Stage[EvalSettings]):
         if not self.settings.text and self.data.kind == "prompts":
             return []
         source = data.load(self.settings.text) if self.settings.text else self.data
-        unseen = [each for each in source.demonstrations() if lineage.prompt_hash(each) not in self._seen]
+        unseen = [each for each in source.demonstrations() if data.prompt_hash(each) not in self._seen]
         encoded = policy.codec.encode_demonstrations(unseen[:_MOST_TEXTS], self.longest(policy.trunk.context))
         self.notes["perplexity"] = (
             f"on {len(encoded.items)} unseen texts of {source.source} "

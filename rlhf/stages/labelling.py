@@ -117,7 +117,7 @@ class Scoring(Stage[ScoreSettings]):
         totals = [score.total for group in scores for score in group]
         summary = {"mean_score": finite_mean(totals), "unscored": sum(map(math.isnan, totals))}
         self.terminal.say(f"score: mean {summary['mean_score']:.3f}; {summary['unscored']} replies got no score")
-        return summary | (self._report(scores) if preferences else {})
+        return summary | (self._report(scores, reward.logit_scale) if preferences else {})
 
     def _reply_rows(self, scores: list[list[Score]]) -> Iterator[dict[str, Any]]:
         for example, (score,) in zip(self.data.demonstrations(), scores, strict=True):
@@ -134,12 +134,15 @@ class Scoring(Stage[ScoreSettings]):
         for row in map(to_record, self.data.examples):
             yield row | {f"{side}_score": totals[repr((row["prompt"], row[side]))] for side in ("chosen", "rejected")}
 
-    def _report(self, scores: list[list[Score]]) -> dict[str, Any]:
+    def _report(self, scores: list[list[Score]], scale: float) -> dict[str, Any]:
         pairs = [
             pair
             for group, (comparison, rated) in enumerate(zip(self.data.comparisons(), scores, strict=True))
             for pair in scored_pairs(
-                group, comparison, [each.total for each in rated], [len(text_of(a).split()) for a in comparison.answers]
+                group,
+                comparison,
+                [scale * each.total for each in rated],
+                [len(text_of(a).split()) for a in comparison.answers],
             )
         ]
         report = assess_reward_model(pairs, self.notes | {"lengths": "in words"})

@@ -5,16 +5,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from rlhf.data.splits import _prompt_of, text_of
+from rlhf.data import prompt_hash
 from rlhf.runtime.storage import write_text
 
 _SEEN = "prompts_seen.json"
-
-
-def prompt_hash(item: object) -> int:
-    import hashlib
-
-    return int.from_bytes(hashlib.sha256(" ".join(text_of(_prompt_of(item)).lower().split()).encode()).digest()[:8])
 
 
 def _beside(model: str, name: str) -> str:

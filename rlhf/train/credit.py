@@ -38,11 +38,15 @@ def assign_credit(batch: Batch, algorithm: Algorithm, kl_coef: float) -> Credit:
     return Credit(whiten(advantages, batch.mask) if algorithm.advantage_scale == "batch" else advantages, targets)
 
 
+def episode_scores(batch: Batch, discount: float) -> Tensor:
+    """[rows]: each episode's discounted return, without the KL."""
+    return (keep(batch.rewards, batch.mask) * discount ** torch.arange(batch.mask.shape[1])).sum(1)
+
+
 def _by_episode(batch: Batch, costs: Tensor, algorithm: Algorithm) -> Tensor:
     """[rows]: how each episode compares with the others of its group."""
     compare = estimators.group_centred if algorithm.estimator == "group" else estimators.leave_one_out
-    discounts = algorithm.discount ** torch.arange(batch.mask.shape[1])
-    scores = (keep(batch.rewards, batch.mask) * discounts).sum(1)
+    scores = episode_scores(batch, algorithm.discount)
     task = compare(scores, batch.groups)
     if algorithm.advantage_scale == "group":
         task = task / (estimators.group_deviation(scores, batch.groups) + _DEVIATION_FLOOR)

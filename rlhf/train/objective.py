@@ -34,10 +34,12 @@ def online_term(
     loss, clipped = losses.clipped_policy_loss(
         ratios, keep(credit.advantages, mask), algorithm.clip_low, algorithm.clip_high
     )
+    # A whole-row ratio sums its gradient over the row, so terms of single decisions must not be averaged either.
+    summed = mask.sum(1, keepdim=True) if algorithm.ratio == "sequence" else 1
     if algorithm.kl_placement == "k3_loss":
-        loss = loss + kl_coef * losses.k3(-drift)
+        loss = loss + summed * kl_coef * losses.k3(-drift)
     if algorithm.entropy_coef:
-        loss = loss - algorithm.entropy_coef * unflatten(decisions.entropies, mask)
+        loss = loss - summed * algorithm.entropy_coef * unflatten(decisions.entropies, mask)
     total = (loss * weights).sum()
 
     with torch.no_grad():

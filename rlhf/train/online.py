@@ -14,7 +14,7 @@ from rlhf.algorithms import Algorithm
 from rlhf.core import masked
 from rlhf.core.losses import loss_weights
 from rlhf.errors import UserError
-from rlhf.train.credit import Credit, assign_credit
+from rlhf.train.credit import Credit, assign_credit, episode_scores
 from rlhf.train.episodes import Agent, Batch, Episode, Source, Trace
 from rlhf.train.kl_control import KLControl
 from rlhf.train.objective import online_term
@@ -66,17 +66,23 @@ class OnlineLoop(Generic[Trace]):
         scores = [episode.rewards.sum().item() for group in groups for episode in group]
         metrics = {"reward": statistics.fmean(scores), "unscored": len(rollout.episodes) - len(scores)}
         if any(len(group) > 1 for group in groups):
-            metrics["equal_groups"] = 1 - len(_varied(groups)) / len(groups)
+            metrics["equal_groups"] = 1 - len(self._varied(groups)) / len(groups)
 
         if self.algorithm.dynamic_sampling:
-            wanted, groups = len(groups), _varied(groups)
+            wanted, groups = len(groups), self._varied(groups)
             while len(groups) < wanted and draws < _MOST_DRAWS:
-                groups += _varied(_scored_groups(self.source.collect(self.draws + draws).episodes))
+                groups += self._varied(_scored_groups(self.source.collect(self.draws + draws).episodes))
                 draws += 1
             groups, metrics["draws"] = groups[:wanted], draws
         self.draws += draws
         episodes = [replace(episode, group=number) for number, group in enumerate(groups) for episode in group]
         return episodes, metrics | rollout.metrics
+
+    def _varied(self, groups: list[list[Episode[Trace]]]) -> list[list[Episode[Trace]]]:
+        """The groups in which some episode did better than another."""
+        batch = Batch.of([episode for group in groups for episode in group]) if groups else None
+        scores = iter(episode_scores(batch, self.algorithm.discount).tolist() if batch else ())
+        return [group for group in groups if len({next(scores) for _ in group}) > 1]
 
     def _update(self, traces: Sequence[Trace], batch: Batch, credit: Credit) -> dict[str, float]:
         metrics: dict[str, float] = {}
@@ -140,7 +146,3 @@ def _scored_groups(episodes: Sequence[Episode[Trace]]) -> list[list[Episode[Trac
         if episode.rewards.isfinite().all():
             groups[episode.group].append(episode)
     return list(groups.values())
-
-
-def _varied(groups: list[list[Episode[Trace]]]) -> list[list[Episode[Trace]]]:
-    return [group for group in groups if len({episode.rewards.sum().item() for episode in group}) > 1]

@@ -3,9 +3,7 @@ import pytest
 from rlhf.evaluation.degeneration import diversity, duplicates, repetition
 
 
-@pytest.mark.parametrize(
-    "text", ["good " * 12, "!" * 30, "很好" * 20, "I loved it. i LOVED it. " * 3, "\n" * 30]
-)
+@pytest.mark.parametrize("text", ["good " * 12, "!" * 30, "很好" * 20, "I loved it. i LOVED it. " * 3, "\n" * 30])
 def test_loops_are_repetitive_in_any_script(text):
     assert repetition(text) > 0.5
 

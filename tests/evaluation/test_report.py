@@ -38,9 +38,7 @@ def printed(report):
 
 
 def edited(candidate, change):
-    return replace(
-        candidate, samples=[[replace(s, **change(s)) for s in group] for group in candidate.samples]
-    )
+    return replace(candidate, samples=[[replace(s, **change(s)) for s in group] for group in candidate.samples])
 
 
 def written(report, folder):

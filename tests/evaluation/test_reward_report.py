@@ -55,9 +55,7 @@ def test_a_model_that_learned_only_length_is_told_apart():
     assert (found.verdict, found.accuracy) == (ONLY_LENGTH, found.longer_wins)
     assert (found.accuracy_chosen_longer.value, found.accuracy_chosen_shorter.value) == (1, 0)
     assert found.length_correlation == pytest.approx(1)
-    assert all(
-        each.score.value == pytest.approx(0.01 * each.tokens, abs=0.01) for each in found.score_by_length
-    )
+    assert all(each.score.value == pytest.approx(0.01 * each.tokens, abs=0.01) for each in found.score_by_length)
     assert "favours long answers" in found.reasons[1]
 
 

@@ -66,7 +66,7 @@ def exact():
     tiny.disturb(task.policy.weights.trainable)
     logprobs = task.logprobs()[0]
     terms = logprobs.exp() @ task.rewards[0], -KL_COEF * logprobs.exp() @ (logprobs - task.reference_logprobs[0])
-    weights = list(task._stock.parameters())
+    weights = list(task.stock.parameters())
     truths = [flat(torch.autograd.grad(term, weights, retain_graph=True)) for term in terms]
     return task, logprobs.detach().exp(), truths
 

@@ -1,0 +1,210 @@
+import statistics
+
+import pytest
+import torch
+
+import rlhf
+from rlhf import data
+from rlhf.algorithms import PRESETS
+from rlhf.config.schema import OnlineSettings
+from rlhf.engine import Policy
+from rlhf.stages.selection import Checked, choose
+from tests import tiny
+
+
+def train(out, **settings):
+    with rlhf.online(out=out, **settings) as job:
+        return job.run()
+
+
+def mean(rows, name):
+    return statistics.fmean(row[name] for row in rows)
+
+
+@pytest.mark.parametrize("algorithm", PRESETS)
+def test_every_preset_raises_the_reward(rl, algorithm, tmp_path):
+    def low_ids(completion_ids):
+        return [statistics.fmean(token % 2 for token in ids) for ids in completion_ids]
+
+    settings = {"reward": low_ids, "steps": 25, "prompts_per_step": 4, "samples_per_prompt": 8, "max_new_tokens": 3}
+    train(tmp_path, **rl | settings, algorithm=algorithm, lora_rank=0, kl_coef=0.01, held_out=0)
+    rows = tiny.metrics(tmp_path)
+    assert mean(rows[-5:], "reward") > mean(rows[:2], "reward") + 0.15
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "lfm2", "bloom"])
+def test_before_the_first_update_the_kl_is_zero_and_every_ratio_one_despite_dropout(rl, model, family, tmp_path):
+    rlhf.ppo(**rl | {"model": model(family, stops=list(range(30))), "temperature": 0.7}, out=tmp_path)
+    first, *_, last = tiny.metrics(tmp_path)
+    assert abs(first["kl"]) < 1e-5 < abs(last["kl"])
+    assert first["sampler_gap"] < 1e-5 and last["sampler_gap"] < 1e-5
+
+
+@pytest.mark.parametrize("lora_rank", [0, 4])
+@pytest.mark.parametrize("start", ["model", "adapter"])
+def test_the_reference_stays_the_sft_model_after_updates_and_a_resume(rl, jobs, start, lora_rank, tmp_path):
+    sft = rlhf.sft(**jobs["sft"], out=tmp_path / "sft")
+    expected = [tiny.stock_logprobs(tiny.stock(sft.model), each).cpu() for each in tiny.transcripts()]
+    for steps in (2, 4):
+        settings = rl | {"model": sft.out / start, "steps": steps, "lora_rank": lora_rank, "out": tmp_path / "rl"}
+        with rlhf.online(**settings) as job:
+            job.run()
+            torch.testing.assert_close(
+                job.source.reference.logprobs(tiny.transcripts()), expected, atol=1e-4, rtol=1e-4
+            )
+            assert (torch.cat(job.policy.logprobs(tiny.transcripts())) - torch.cat(expected)).abs().max() > 0.01
+    assert abs(tiny.metrics(tmp_path / "rl")[0]["kl"]) < 1e-5
+
+
+def test_the_loss_sees_exactly_the_sampled_ids_and_one_set_of_stops_drives_everything(rl, tmp_path, monkeypatch):
+    sampled, trained, read = [], [], Policy.read
+
+    def record(completion_ids):
+        sampled.extend(map(tuple, completion_ids))
+        return [1.0] * len(completion_ids)
+
+    def spy(self, transcripts, *args, **options):
+        trained.extend(each.ids[each.spans[0][0] :] for each in transcripts if torch.is_grad_enabled())
+        return read(self, transcripts, *args, **options)
+
+    monkeypatch.setattr(Policy, "read", spy)
+    with rlhf.online(**rl | {"reward": record, "prompts_per_step": 8}, no_stop_penalty=0.25, out=tmp_path) as job:
+        metrics = job.step()
+        rewards = [played.episode.rewards.sum().item() for group in job.source.latest for played in group]
+    assert sorted(trained) == sorted(sampled)
+    # Random bytes are not valid text, so decoding and encoding again would have changed them.
+    tokenizer = tiny.tokenizer()
+    assert any(tuple(tokenizer.encode(tokenizer.decode(ids))) != ids for ids in sampled)
+    stopped = [ids[-1] < 30 for ids in sampled]
+    assert 0 < metrics["stopped"] == statistics.fmean(stopped) < 1
+    assert rewards == [1.0 if each else 0.75 for each in stopped]
+    assert metrics["length"] == statistics.fmean(map(len, sampled))
+
+
+@pytest.mark.parametrize("chat", [False, True])
+def test_a_prompt_has_the_same_ids_in_sft_rollouts_and_evaluation(model, rl, chat, tmp_path, monkeypatch):
+    prompts, read = set(), Policy.read
+    sample = Policy.sample
+    monkeypatch.setattr(
+        Policy, "sample", lambda self, rows, *a, **k: prompts.update(rows) or sample(self, rows, *a, **k)
+    )
+    monkeypatch.setattr(
+        Policy,
+        "read",
+        lambda self, rows, *a, **k: prompts.update(t.ids[: t.spans[0][0]] for t in rows) or read(self, rows, *a, **k),
+    )
+    rows = tiny.write_rows(tmp_path / "d.jsonl", [{"prompt": "Is it so? ", "completion": "Yes."}])
+    sft = rlhf.sft(model=model(chat=chat), data=rows, out=tmp_path / "sft", held_out=0).model
+    trained = rlhf.grpo(**rl | {"model": sft, "data": rows}, held_out=0, out=tmp_path / "rl").model
+    rlhf.evaluate(model=trained, reference=sft, reward=rl["reward"], data=rows, out=tmp_path / "eval", max_new_tokens=3)
+    text = "<start>user\nIs it so? <end>\n<start>assistant\n" if chat else "Is it so? "
+    assert prompts == {tuple(tiny.tokenizer().encode(text))}
+
+
+def test_the_same_seed_repeats_and_another_differs(rl, tmp_path):
+    for name, seed in {"first": 0, "again": 0, "other": 1}.items():
+        rlhf.ppo(**rl, seed=seed, out=tmp_path / name)
+    tiny.assert_identical(tmp_path / "first", tmp_path / "again")
+    assert tiny.read_rows(tmp_path / "first" / "samples.jsonl") != tiny.read_rows(tmp_path / "other" / "samples.jsonl")
+
+
+def test_a_separate_critic_starts_as_the_reward_model(rl, model, tmp_path):
+    folder = model(labels=["score"])
+    with rlhf.online(**rl | {"reward": folder}, algorithm="ppo", critic="separate", out=tmp_path) as job:
+        job.step()
+        episode, scorer = job.source.latest[0][0].episode, job.source.reward.rewards[0].scorer
+        ((start, end),) = episode.trace.spans
+        expected = scorer.logits([episode.trace.ids[:at] for at in range(start, end)])[:, 0]
+    torch.testing.assert_close(episode.values, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("critic", ["shared", "separate"])
+def test_the_critic_learns_to_predict_the_reward(rl, critic, tmp_path):
+    def marks(prompts):
+        return [float("!!!" in prompt) for prompt in prompts]
+
+    settings = {"reward": marks, "steps": 40, "prompts_per_step": 16, "samples_per_prompt": 1, "max_new_tokens": 1}
+    rlhf.ppo(**rl | settings | {"learning_rate": 0.003}, critic=critic, out=tmp_path, schedule="constant")
+    assert mean(tiny.metrics(tmp_path)[-5:], "explained_variance") > 0.3
+
+
+def test_held_out_prompts_are_never_trained_on_and_half_stay_unseen(rl, tmp_path):
+    asked = []
+
+    def record(prompts):
+        asked.append(set(prompts))
+        return list(range(len(prompts)))
+
+    rlhf.grpo(**rl | {"reward": record, "prompts_per_step": 40}, held_out=0.4, eval_every=3, out=tmp_path)
+    *steps, check = asked
+    assert not any(data.is_held_out(prompt, 0.4) for step in steps for prompt in step)
+    assert check and all(data.is_held_out(prompt, 0.4) and not data.is_held_out(prompt, 0.2) for prompt in check)
+
+
+def test_the_choice_is_the_latest_good_check_within_the_budget():
+    checks = [
+        Checked(1, 0.5, 0.02, 1.0),
+        Checked(2, 0.8, 0.02, 2.0),
+        Checked(3, 0.79, 0.02, 3.0),
+        Checked(4, 0.6, 0.02, 4.0),
+    ]
+    assert [choose(checks, budget).step for budget in (None, 2.5, 1.5, 0.5)] == [3, 2, 1, 1]
+
+
+def test_the_weights_that_the_judge_liked_best_are_exported(rl, tmp_path):
+    opinions = iter([0.0, 1.0, 0.0])
+
+    def judge(prompts):
+        return [next(opinions)] * len(prompts)
+
+    result = rlhf.grpo(**rl, judge=judge, eval_every=1, schedule="constant", out=tmp_path / "judged")
+    rlhf.grpo(**rl | {"steps": 2}, schedule="constant", out=tmp_path / "two")
+    assert result.summary["exported_step"] == 2
+    torch.testing.assert_close(tiny.weights(result.out), tiny.weights(tmp_path / "two"), atol=0, rtol=0)
+
+
+def test_stepping_by_hand_equals_a_plain_run_and_callbacks_see_each_step(rl, tmp_path):
+    seen = []
+    rlhf.grpo(**rl, callbacks=[seen.append], out=tmp_path / "plain")
+    with rlhf.online(**rl, out=tmp_path / "hand") as job:
+        assert job.step()["reward"] == seen[0]["reward"]
+        job.run()
+    assert [row["step"] for row in seen] == [1, 2, 3]
+    tiny.assert_identical(tmp_path / "plain", tmp_path / "hand")
+
+
+CHANGES = {
+    **{"seed": 1, "precision": "bf16", "format": "chat", "learning_rate": 0.02, "schedule": "constant", "lora_rank": 2},
+    **{"max_grad_norm": 1e-9, "held_out": 0.5, "max_new_tokens": 5, "temperature": 0.5, "max_length": 18, "steps": 2},
+    **{"reward_weight": 0.1, "prompts_per_step": 2, "samples_per_prompt": 2, "kl_coef": 2.0, "kl_budget": 0.1},
+    **{
+        "no_stop_penalty": 1.0,
+        "eval_every": 2,
+        "critic": "separate",
+        "estimator": "returns",
+        "advantage_scale": "none",
+    },
+    **{"reduction": "sequence", "kl_placement": "k3_loss", "update_epochs": 3, "minibatches": 2, "clip_low": 0.01},
+    **{"clip_high": 0.01, "target_kl": 1e-9, "discount": 0.5, "gae_lambda": 0.5, "value_clip": 1e-4},
+    **{"entropy_coef": 0.1, "dynamic_sampling": True, "overlong_penalty": 1.0},
+}
+# These have tests of their own, and most of them must not change the result.
+ELSEWHERE = {
+    *("model", "data", "split", "columns", "out", "reward", "reward_label", "judge", "judge_label", "algorithm"),
+    *("ratio", "sft_data", "sft_coef", "micro_batch_tokens", "activation_checkpointing", "trust_remote_code"),
+    *("save_every", "keep_checkpoints", "trackers"),
+}
+
+
+def test_every_setting_changes_something(rl, files, tmp_path):
+    assert set(CHANGES) | ELSEWHERE == set(OnlineSettings.model_fields)
+    variants = [{}, *({name: value} for name, value in CHANGES.items())]
+    variants += [{"sft_data": files["demonstrations"], "sft_coef": coef} for coef in (0.1, 1.0)]
+    variants += [
+        {"estimator": "group", "reduction": "sequence", "ratio": each} for each in ("token", "sequence", "geometric")
+    ]
+    outcomes = {}
+    for number, change in enumerate(variants):
+        rlhf.ppo(**rl | change, out=tmp_path / str(number))
+        outcome = repr(tiny.metrics(tmp_path / str(number)))
+        assert outcomes.setdefault(outcome, change) == change
