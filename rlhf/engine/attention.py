@@ -10,6 +10,8 @@ from transformers import AttentionInterface
 
 NAME = "rlhf"
 
+KEY_MULTIPLE = 32  # the CPU's softmax takes twice as long over rows that do not fill its vectors
+
 # On the CPU, plain products beat the fused kernel, but keep a score for each key until the backward pass.
 _MOST_PLAIN_KEYS = 1024
 

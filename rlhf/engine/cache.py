@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rlhf.data.examples import Ids
-from rlhf.engine.attention import Layer, Visibility, attend
+from rlhf.engine.attention import KEY_MULTIPLE, Layer, Visibility, attend
 from rlhf.engine.packing import Pack
 
 LANE_WIDTH = 8  # a row computes scores for its whole lane, so wider lanes would waste more than they share
@@ -93,6 +93,7 @@ class LaneCache:
         owners, room = self._owners[lanes], _STEPS_AHEAD * self._seated.shape[1]
         needed = (owners == _PROMPT) | torch.isin(owners, self._seated[self._seated >= 0])
         self._end = int(needed.sum(1).max())
+        room += -(self._end + room) % KEY_MULTIPLE
         columns = F.pad((~needed).byte().argsort(dim=1, stable=True)[:, : self._end], (0, room))
         self._owners = torch.where(needed, owners, _EMPTY).gather(1, columns)
         self._owners[:, self._end :] = _EMPTY

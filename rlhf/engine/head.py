@@ -9,7 +9,7 @@ from torch import Tensor
 from rlhf.engine.products import Derived, packed, product
 from rlhf.engine.projection import Mode
 
-_TILE_LOGITS = {"cpu": 2**23}
+_TILE_LOGITS = {"cpu": 2**22}
 _TILE_LOGITS_ELSEWHERE = 2**27
 
 
@@ -24,7 +24,7 @@ class Head:
         self._scale = factor / (getattr(config, "logits_scaling", None) or 1.0)
         self._bias = getattr(layer, "bias", None)
         self._matrix = Derived(list(layer.parameters()), self._converted)
-        self._packed: Tensor | None = None
+        self._packed = Derived(list(layer.parameters()), lambda dtype: packed(self.matrix()))
         vocabulary, device = len(layer.weight), layer.weight.device
         self.tile = max(1, _TILE_LOGITS.get(device.type, _TILE_LOGITS_ELSEWHERE) // vocabulary)
 
@@ -38,10 +38,6 @@ class Head:
     def matrix(self) -> Tensor:
         return self._matrix(self._mode.dtype)
 
-    def pack(self, rows: int | None) -> None:
-        """Fixes the weight for decoding `rows` rows at a time, until called with None."""
-        self._packed = None if rows is None else packed(self.matrix(), min(rows, self.tile))
-
     def tiles(self, rows: int) -> Iterator[slice]:
         """Of equal size, since a product with a few rows costs nearly as much as a full one."""
         size = -(-rows // -(-rows // self.tile)) if rows else 1
@@ -49,8 +45,7 @@ class Head:
 
     def logits(self, hidden: Tensor, temperature: float) -> Tensor:
         """[rows, vocabulary] in fp32, for one tile, without gradients."""
-        matrix = self.matrix() if self._packed is None else self._packed
-        logits = product(hidden.to(self._mode.dtype), matrix).float()
+        logits = product(hidden.to(self._mode.dtype), self._packed(self._mode.dtype)).float()
         if self._bias is not None:
             logits += self._bias.detach()
         if self._softcap:
@@ -95,7 +90,7 @@ class Head:
 
 def draw(logits: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
     """Inverts the distribution function, so that a row's token depends on its own random number alone."""
-    probabilities = logits.softmax(-1)
+    probabilities = torch.softmax(logits, -1, out=logits)
     cumulative = probabilities.cumsum(-1)
     tokens = torch.searchsorted(cumulative, uniforms[:, None] * cumulative[:, -1:]).clamp(max=logits.shape[1] - 1)
     return tokens[:, 0], probabilities.gather(1, tokens)[:, 0].log()
@@ -124,13 +119,14 @@ class _TiledLogprobs(torch.autograd.Function):
         directions = torch.empty_like(hidden, dtype=torch.float32) if ctx.ahead else hidden
         for tile in head.tiles(len(hidden)):
             logits = head.logits(hidden[tile], temperature)
-            distribution = logits.log_softmax(-1)
+            slope = head.slope(logits, temperature) if ctx.ahead else 1.0
+            distribution = torch.log_softmax(logits, -1, out=logits)
             logprobs[tile] = distribution.gather(1, targets[tile, None])[:, 0]
             if wants_entropies:
                 entropies[tile] = -(distribution.exp() * distribution).sum(-1)
             if ctx.ahead:
                 excess = _excess(distribution.exp_(), targets[tile])
-                excess, slope = _folded(excess, head.slope(logits, temperature))
+                excess, slope = _folded(excess, slope)
                 directions[tile] = product(excess.to(head.matrix().dtype), head.matrix().T).float() * -slope
         ctx.save_for_backward(directions, targets, entropies)
         return logprobs, entropies

@@ -14,6 +14,7 @@ from transformers.utils import find_adapter_config_file
 from rlhf.data import Codec
 from rlhf.engine.batching import Budget
 from rlhf.errors import UserError
+from rlhf.runtime import allocator
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,7 @@ def load_model(auto_class: Any, name: str, compute: Compute, **overrides: Any) -
 
     A peft adapter comes back merged into its base, so that it is part of the reference.
     """
+    allocator.for_loading()
     with _loading(name):
         base = _adapter_base(name)
         model, info = auto_class.from_pretrained(

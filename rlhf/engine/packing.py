@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from rlhf.data.examples import Ids
-from rlhf.engine.attention import Layer, Visibility, attend
+from rlhf.engine.attention import KEY_MULTIPLE, Layer, Visibility, attend
 
 _RUN = 64  # queries that attend together; short runs skip most of the masked triangle
 _BLOCK_OVERHEAD = 8192  # a further attention call costs about as much as this many scores
@@ -63,7 +63,7 @@ class Pack:
         query_slots, key_slots = [], []
         for block in _blocks(runs):
             query_slots.append(_padded([run.path[-run.queries :] for run in block]).to(device))
-            key_slots.append(_padded([run.path for run in block]).to(device))
+            key_slots.append(_padded([run.path for run in block], KEY_MULTIPLE).to(device))
             key_positions = torch.arange(key_slots[-1].shape[1], device=device)[None]
             self._blocks.append(Visibility(self.positions[query_slots[-1]], key_positions))
         self._queries, self._keys = _Gather(query_slots), _Gather(key_slots)
@@ -108,7 +108,7 @@ def _blocks(runs: list[_Run]) -> Iterator[list[_Run]]:
     yield block
 
 
-def _padded(rows: list[np.ndarray]) -> Tensor:
+def _padded(rows: list[np.ndarray], multiple: int = 1) -> Tensor:
     """Repeats each row's last slot. Such keys lie in the future, and such queries are never read."""
-    columns = np.arange(max(map(len, rows)))
+    columns = np.arange(-(-max(map(len, rows)) // multiple) * multiple)
     return torch.from_numpy(np.stack([row.take(columns, mode="clip") for row in rows]))

@@ -54,7 +54,6 @@ class Policy:
         self.weights = Weights(model, lora_rank, token_rows)
         self.trunk = Trunk(model, codec.tokenizer, compute)
         self.head = Head(model.get_output_embeddings(), self.trunk.config, self.trunk.mode)
-        self.trunk.shrink(lossless_only=lora_rank is not None)
 
     @classmethod
     def load(

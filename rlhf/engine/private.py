@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
+_TYPICAL_ROWS = 256
 
 
 def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -13,9 +14,9 @@ def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
 
 
-def onednn_pack(weight: Tensor, rows: int) -> Tensor:
-    """The weight in oneDNN's own layout, which saves a reordering in each product with few rows."""
-    return torch.ops.mkldnn._reorder_linear_weight(weight, rows)
+def onednn_pack(weight: Tensor) -> Tensor:
+    """The weight in oneDNN's own layout, which saves a reordering in each product."""
+    return torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
 
 
 def version(tensor: Tensor) -> int:

@@ -1,6 +1,7 @@
 """Matrix products by the fastest route that the hardware has, and copies of weights made for them."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +13,7 @@ from rlhf.engine import private
 _WORTH_ONEDNN = 2**20
 
 
+@cache
 def has_bf16(device: torch.device) -> bool:
     """Whether bf16 runs in hardware. Emulated, it is several times slower than fp32."""
     if device.type == "cuda":
@@ -22,22 +24,21 @@ def has_bf16(device: torch.device) -> bool:
 
 def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """inputs [..., in] times weight [out, in] transposed, plus bias. Not for autograd."""
-    if weight.is_mkldnn or (
-        private.HAS_ONEDNN
-        and weight.is_cpu
-        and weight.dtype == torch.float32
-        and inputs.numel() * len(weight) >= _WORTH_ONEDNN
-    ):
+    if weight.is_mkldnn:
+        return private.onednn_linear(inputs, weight, bias)
+    if weight.dtype == torch.float32 and _suits_onednn(weight, inputs.numel() // inputs.shape[-1]):
         return private.onednn_linear(inputs, weight, bias)
     return F.linear(inputs, weight, bias)
 
 
-def packed(weight: Tensor, rows: int) -> Tensor:
-    """`weight` laid out for many products with about `rows` rows each."""
-    native = weight.dtype == torch.float32 or has_bf16(weight.device)
-    if private.HAS_ONEDNN and weight.is_cpu and native and weight.numel() * 16 >= _WORTH_ONEDNN:
-        return private.onednn_pack(weight.contiguous(), rows)
-    return weight
+def packed(weight: Tensor) -> Tensor:
+    """`weight` in the layout that multiplies fastest. The result is good for `product` and nothing else."""
+    return private.onednn_pack(weight.contiguous()) if _suits_onednn(weight, 16) and not weight.is_mkldnn else weight
+
+
+def _suits_onednn(weight: Tensor, rows: int) -> bool:
+    usable = private.HAS_ONEDNN and weight.is_cpu and (weight.dtype == torch.float32 or has_bf16(weight.device))
+    return usable and rows * weight.numel() >= _WORTH_ONEDNN
 
 
 class Derived:

@@ -37,71 +37,76 @@ class Projection:
             self.scaling = layer.scaling["default"]
         self._weight, self._bias = self.base.weight, self.base.bias
         self._plain = Derived([self._weight], lambda dtype: self.oriented(self._weight.detach()).to(dtype))
-        self._folded = Derived([self._weight, *self.factors], lambda dtype: self.merged().to(dtype))
-        self._packed: Tensor | None = None
+        self._folded = Derived([self._weight, *self.factors], lambda dtype: packed(self.merged().to(dtype)))
+        self._fixed: tuple[Tensor, Tensor | None] | None = None
 
     def oriented(self, weight: Tensor) -> Tensor:
         """Between the stored layout and [out, in]: GPT-2's Conv1D keeps its weight transposed."""
         return weight.T if isinstance(self.base, Conv1D) else weight
 
+    def plain(self) -> Tensor:
+        """[out, in] in the compute type, without LoRA. No copy is made if the weight is stored in that type."""
+        return self._plain(self.mode.dtype)
+
     def merged(self) -> Tensor:
         """[out, in] in fp32, with LoRA folded in."""
         down, up = self.factors
-        merged = self.oriented(self._weight).to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-        return merged.addmm_(up, down, alpha=self.scaling)
+        return product(up * self.scaling, down.T).add_(self.oriented(self._weight))
 
-    def matrix(self) -> Tensor:
-        return (self._folded if self.factors and self.mode.adapter else self._plain)(self.mode.dtype)
+    def _operands(self) -> tuple[Tensor, Tensor | None]:
+        matrix = self._folded(self.mode.dtype) if self.factors and self.mode.adapter else self.plain()
+        return matrix, None if self._bias is None else self._bias.to(self.mode.dtype)
 
-    def pack(self, rows: int | None) -> None:
-        """Fixes the weight for decoding `rows` rows at a time, until called with None."""
-        self._packed = None if rows is None else packed(self.matrix(), rows)
+    def fix(self, fixed: bool) -> None:
+        """While decoding, the same operands serve many small products: they are packed, and not looked at again."""
+        self._fixed = None
+        if fixed:
+            matrix, bias = self._operands()
+            self._fixed = packed(matrix), bias
 
     def __call__(self, inputs: Tensor) -> Tensor:
         inputs = inputs.to(self.mode.dtype)
-        bias = None if self._bias is None else self._bias.to(self.mode.dtype)
-        if self._packed is not None:
-            return product(inputs, self._packed, bias)
+        matrix, bias = self._fixed or self._operands()
         if not torch.is_grad_enabled():
-            return product(inputs, self.matrix(), bias)
+            return product(inputs, matrix, bias)
         factors = self.factors if self.mode.adapter else ()
-        return _Project.apply(inputs, self.matrix(), bias, self.scaling, self.oriented(self._weight), *factors)
+        return _Project.apply(self, matrix, inputs, bias, self.oriented(self._weight), *factors)
 
 
 class _Project(torch.autograd.Function):
-    """Multiplies by `matrix`, and sends the gradient to the `weight` or LoRA factors that it was made from."""
+    """Multiplies by the prepared matrix, and sends the gradient to the weight or LoRA factors behind it."""
 
     @staticmethod
     def forward(
         ctx: Any,
-        inputs: Tensor,
+        projection: Projection,
         matrix: Tensor,
+        inputs: Tensor,
         bias: Tensor | None,
-        scaling: float,
         weight: Tensor,
         *factors: Tensor,
     ) -> Tensor:
-        ctx.scaling, ctx.transposed = scaling, not weight.is_contiguous()
-        ctx.save_for_backward(inputs, matrix, *factors)
+        ctx.projection = projection
+        ctx.save_for_backward(inputs, *factors)
         return product(inputs, matrix, bias)
 
     @staticmethod
     def backward(ctx: Any, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, matrix, *factors = ctx.saved_tensors
+        (inputs, *factors), plain = ctx.saved_tensors, ctx.projection.plain()
         rows, grad = inputs.flatten(0, -2), output_grads[0].flatten(0, -2).contiguous()
-        wants_inputs, _, wants_bias, _, wants_weight = ctx.needs_input_grad[:5]
-        weight_grad = None
-        if wants_weight:
-            weight_grad = product(rows.T, grad.T).T if ctx.transposed else product(grad.T, rows.T)
-        factor_grads = []
+        wants_inputs, wants_bias, wants_weight = ctx.needs_input_grad[2:5]
+        rows_grad = product(grad, plain.T) if wants_inputs else None
+        weight_grad, factor_grads = None, []
+        if wants_weight:  # in the weight's own layout, which saves a transposing copy
+            weight_grad = product(grad.T, rows.T) if plain.is_contiguous() else product(rows.T, grad.T).T
         if factors:
             down, up = (factor.to(grad.dtype) for factor in factors)
-            factor_grads = [
-                product(product(grad, up.T).T, rows.T).float().mul_(ctx.scaling),
-                product(product(rows, down).T, grad.T).T.float().mul_(ctx.scaling),
-            ]
-        inputs_grad = product(grad, matrix.T).view(inputs.shape) if wants_inputs else None
-        return inputs_grad, None, grad.sum(0) if wants_bias else None, None, weight_grad, *factor_grads
+            inner, inner_grad = product(rows, down), product(grad, up.T).mul_(ctx.projection.scaling)
+            factor_grads = [product(inner_grad.T, rows.T), product(inner.mul_(ctx.projection.scaling).T, grad.T).T]
+            if rows_grad is not None:
+                rows_grad += product(inner_grad, down.T)
+        inputs_grad = None if rows_grad is None else rows_grad.view(inputs.shape)
+        return None, None, inputs_grad, grad.sum(0) if wants_bias else None, weight_grad, *factor_grads
 
 
 def install_projections(body: nn.Module, mode: Mode) -> list[Projection]:

@@ -74,7 +74,7 @@ class Sampler:
         states = hidden.new_zeros(*uniforms.shape, hidden.shape[1])
         starts = torch.tensor([len(prompt) for prompt in prompts], device=uniforms.device)
         rows = list(range(len(prompts)))
-        with self._packed_weights(len(rows)):
+        with self._fixed_weights():
             for step in range(self.max_new_tokens):
                 going = torch.tensor(rows, device=uniforms.device)
                 drawn, logprobs[going, step] = self.head.sample(hidden, uniforms[going, step], self.temperature)
@@ -102,15 +102,14 @@ class Sampler:
         return torch.cat(last_states)[prompt_of_row], LaneCache(prefills, prompt_of_row)
 
     @contextmanager
-    def _packed_weights(self, rows: int) -> Iterator[None]:
-        layers = [self.head, *self.trunk.projections]
+    def _fixed_weights(self) -> Iterator[None]:
         try:
-            for layer in layers:
-                layer.pack(rows)
+            for layer in self.trunk.projections:
+                layer.fix(True)
             yield
         finally:
-            for layer in layers:
-                layer.pack(None)
+            for layer in self.trunk.projections:
+                layer.fix(False)
 
     def _decode_stock(self, prompts: list[Ids], uniforms: Tensor) -> list[Reply]:
         """`generate` keeps whatever state the architecture needs, and is told which token to take."""

@@ -41,7 +41,6 @@ class Scorer:
         for weight in head:
             weight.requires_grad_(lora_rank is not None)
         self.trunk = Trunk(model, codec.tokenizer, compute)
-        self.trunk.shrink(lossless_only=lora_rank is not None)
         for layer in model.modules():
             if isinstance(layer, nn.Linear) and layer.weight not in body:  # the head stays in fp32
                 layer.register_forward_pre_hook(lambda _, inputs: inputs[0].float())

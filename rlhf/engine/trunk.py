@@ -20,6 +20,7 @@ from rlhf.engine.loading import Compute, context_length
 from rlhf.engine.packing import Pack
 from rlhf.engine.products import has_bf16
 from rlhf.engine.projection import Mode, install_projections
+from rlhf.runtime import allocator
 from rlhf.runtime.cluster import Cluster
 
 T = TypeVar("T")
@@ -41,7 +42,7 @@ class Trunk:
         if getattr(self.config, "attn_logit_softcapping", None):
             model.set_attn_implementation("eager")  # the default kernel leaves the cap out
 
-        with torch.no_grad(), probe.short_window(self.config):
+        with torch.no_grad(), probe.short_window(self.config), self.without_adapter():
             expected = self._probe_states()
             self.projections = install_projections(self.body, self.mode)
             install_elementwise(self.body, self.mode)
@@ -53,6 +54,8 @@ class Trunk:
             for layer in self.body.modules():
                 if isinstance(layer, GradientCheckpointingLayer):
                     layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+        self._shrink(lossless_only=any(weight.requires_grad for weight in model.parameters()))
+        allocator.for_running()
 
     def _probe_states(self) -> Tensor:
         return self.hidden(self.probe, [range(len(ids)) for ids in self.probe])
@@ -137,14 +140,13 @@ class Trunk:
         finally:
             self.mode.adapter = before
 
-    def shrink(self, *, lossless_only: bool) -> None:
+    def _shrink(self, *, lossless_only: bool) -> None:
         """Stores frozen linear weights in the compute type, so that they need no second copy."""
         if self.obstacle or self.mode.dtype == torch.float32:
             return
         for projection in self.projections:
             weight = projection.base.weight
             if not weight.requires_grad:
-                with self.without_adapter():
-                    small = projection.oriented(projection.matrix())
+                small = projection.oriented(projection.plain())
                 if not lossless_only or torch.equal(small.float(), weight):
                     weight.data = small

@@ -1,24 +1,12 @@
-"""Settings of the whole process: the allocator, the libraries' chatter, and signals."""
+"""Settings of the whole process: the libraries' chatter, signals and threads."""
 
-import ctypes
 import logging
 import os
-import platform
 import signal
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
-
-
-def keep_freed_memory() -> None:
-    """By default glibc maps each large tensor afresh, and the page faults can cost as much as the arithmetic."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def quiet_libraries() -> None:

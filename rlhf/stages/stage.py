@@ -19,7 +19,7 @@ from rlhf.rewards.total import WeightedReward
 from rlhf.runtime.console import Terminal
 from rlhf.runtime.folder import RunFolder
 from rlhf.runtime.launch import Launched
-from rlhf.runtime.process import keep_freed_memory, quiet_libraries
+from rlhf.runtime.process import quiet_libraries
 from rlhf.runtime.storage import model_fingerprint, writing
 
 S = TypeVar("S", bound=Job)
@@ -46,7 +46,6 @@ class Result:
 
 
 def start(settings: Running) -> tuple[Launched, Terminal, Compute]:
-    keep_freed_memory()
     quiet_libraries()
     torch.manual_seed(settings.seed)  # new weights are then the same on every process
     cluster = Launched(getattr(settings, "trackers", ()), Path(getattr(settings, "out", ".")))

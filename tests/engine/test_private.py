@@ -10,7 +10,7 @@ from tests import tiny
 @pytest.mark.skipif(not private.HAS_ONEDNN, reason="oneDNN is used on x86 only")
 def test_onednn_multiplies_plain_transposed_and_packed_weights():
     inputs, weight, bias = torch.randn(2, 5, 8), torch.randn(6, 8), torch.randn(6)
-    for form in (weight, weight.T.contiguous().T, private.onednn_pack(weight, 10)):
+    for form in (weight, weight.T.contiguous().T, private.onednn_pack(weight)):
         torch.testing.assert_close(private.onednn_linear(inputs, form, bias), inputs @ weight.T + bias)
 
 
