@@ -81,7 +81,12 @@ def parse(arguments: Sequence[str]) -> tuple[str, dict[str, Any]]:
 
 
 def _add_flags(parser: argparse.ArgumentParser, command: str, settings: type[schema.Settings]) -> None:
-    parser.add_argument("--config", metavar="FILE", help="A YAML file or a shipped recipe's name. Flags override it.")
+    parser.add_argument(
+        "--config",
+        metavar="FILE",
+        default=argparse.SUPPRESS,
+        help="A YAML file or a shipped recipe's name. Flags override it.",
+    )
     defaults = settings.implied({"algorithm": command})
     for name, field in sorted(settings.model_fields.items(), key=lambda item: not item[1].is_required()):
         if command == "run" and name in SECTIONS:
@@ -96,17 +101,18 @@ def _add_flags(parser: argparse.ArgumentParser, command: str, settings: type[sch
 
 
 def _add_flag(parser: argparse.ArgumentParser, name: str, field: FieldInfo, description: str) -> None:
-    kind, options = field.annotation, {"dest": name, "default": argparse.SUPPRESS, "help": description}
+    kind = field.annotation
+    options: dict[str, Any] = {"dest": name, "default": argparse.SUPPRESS, "help": description}
     flag = f"--{name.replace('_', '-')}"
     if kind is bool:
-        parser.add_argument(flag, action=argparse.BooleanOptionalAction, **options)  # type: ignore[arg-type]
+        parser.add_argument(flag, action=argparse.BooleanOptionalAction, **options)
         return
     if get_origin(kind) in (list, dict):
         options |= {"nargs": "+", "action": "extend"}
     elif type(None) in get_args(kind):
         options["type"] = lambda text: None if text == "none" else text
     metavar = "|".join(get_args(kind)) if get_origin(kind) is Literal else name.rsplit("_", 1)[-1].upper()
-    parser.add_argument(flag, metavar=metavar, **options)  # type: ignore[arg-type]
+    parser.add_argument(flag, metavar=metavar, **options)
 
 
 def _mapping(items: list[str]) -> dict[str, str]:

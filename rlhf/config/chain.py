@@ -23,21 +23,22 @@ SECTIONS: dict[str, type[Settings]] = {
     "rl": OnlineSettings,
     "eval": EvalSettings,
 }
-_EVERY_STAGE = [
+EVERY_STAGE = [
     *("seed", "steps", "learning_rate", "lora_rank", "held_out", "max_length", "max_new_tokens", "temperature"),
     *("precision", "micro_batch_tokens", "activation_checkpointing", "save_every", "trackers", "trust_remote_code"),
 ]
-_RL_ONLY = ["algorithm", "prompts_per_step", "samples_per_prompt", "kl_coef", "kl_budget"]
-_TOP_LEVEL = ["model", "out", *_EVERY_STAGE, *_RL_ONLY]
+RL_ONLY = ["algorithm", "prompts_per_step", "samples_per_prompt", "kl_coef", "kl_budget"]
+_TOP_LEVEL = ["model", "out", *EVERY_STAGE, *RL_ONLY]
 
-_fields: dict[str, Any] = {name: (field.annotation, field) for name, field in OnlineSettings.model_fields.items()}
+_online = OnlineSettings.model_fields
+_fields: dict[str, Any] = {name: (_online[name].annotation, _online[name]) for name in _TOP_LEVEL}
+_fields |= dict.fromkeys(SECTIONS, (dict[str, Any] | None, None))
 RunSettings = create_model(
     "RunSettings",
     __base__=Settings,
     __doc__="Chain the stages of a recipe: SFT, reward model, RL and report. "
     "A flag such as --rl.steps sets one stage's setting.",
-    **{name: _fields[name] for name in _TOP_LEVEL},
-    **dict.fromkeys(SECTIONS, (dict[str, Any] | None, None)),
+    **_fields,
 )
 
 
@@ -48,12 +49,12 @@ def plan(file: dict[str, Any], flags: dict[str, Any]) -> tuple[Path, dict[str, A
     """
 
     top = dict(validate(RunSettings, file | flags))
-    out, policy, stages = Path(top["out"]).absolute(), top["model"], {}
+    out, policy, stages = Path(top["out"]).expanduser().resolve(), top["model"], {}
     if top["rl"] is None:
         raise UserError("the config has no rl section: `rlhf run` takes a recipe such as quickstart")
 
     def add(name: str, **wiring: Any) -> Any:
-        names = _EVERY_STAGE + (_RL_ONLY if name == "rl" else [])
+        names = EVERY_STAGE + (RL_ONLY if name == "rl" else [])
         values = {"model": policy, **wiring}
         for layer in (file, flags):
             values |= {key: layer[key] for key in names if key in layer and key in SECTIONS[name].model_fields}

@@ -2,7 +2,9 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -19,7 +21,7 @@ from rlhf.data.examples import (
     Unusable,
 )
 from rlhf.data.formats import Format, TextFormat
-from rlhf.data.limits import TOO_LONG, TooLong, as_kept, fit, fit_answers, usable_pairs
+from rlhf.data.limits import TOO_LONG, Sides, TooLong, as_kept, fit, fit_answers, usable_pairs
 from rlhf.data.turns import (
     as_turns,
     is_blank,
@@ -35,6 +37,7 @@ from rlhf.errors import UserError
 S = TypeVar("S")
 T = TypeVar("T")
 _CHARACTERS_PER_TOKEN = 4
+_BULK = 256  # comparisons tokenized in one call
 Purpose = Literal["policy", "reward"]
 
 
@@ -57,6 +60,7 @@ class Codec:
         self._text = TextFormat(tokenizer, format, stop_ids, chat_template)
         self.tokenizer = tokenizer
         self.stop_ids: frozenset[int] = self._text.stop_ids
+        self.is_chat: bool = self._text.strings_are_turns
         self.fresh_ids: Ids = self._text.fresh_ids
         """The template's control tokens, if the model has probably never learned them."""
 
@@ -91,10 +95,12 @@ class Codec:
         self, comparisons: Sequence[Comparison], max_tokens: int, *, purpose: Purpose
     ) -> Encoded[EncodedComparison]:
         """All answers to a prompt keep the same history. `dropped` and `shortened` count pairs."""
-        sides = self._policy_sides if purpose == "policy" else self._reward_sides
         items, shortened = [], 0
         dropped: Counter[str] = Counter()
-        for comparison in comparisons:
+        encoders = (
+            [self._policy_sides] * len(comparisons) if purpose == "policy" else self._reward_encoders(comparisons)
+        )
+        for comparison, sides in zip(comparisons, encoders, strict=True):
             try:
                 kept, encoded = fit_answers(comparison, sides, max_tokens)
             except Unusable as reason:
@@ -167,15 +173,30 @@ class Codec:
 
         return [side(answer) for answer in answers]
 
-    def _reward_sides(self, prompt: Content, answers: Sequence[Content]) -> list[Transcript | str]:
+    def _reward_encoders(self, comparisons: Sequence[Comparison]) -> Iterator[Sides]:
+        """For each comparison, an encoder that already holds its ids at full length. Those are made in bulk."""
+        for start in range(0, len(comparisons), _BULK):
+            bulk, texts = comparisons[start : start + _BULK], []
+            for comparison in bulk:
+                try:
+                    texts.append(self._text.scored_texts(comparison.prompt.content, comparison.answers))
+                except Unusable:  # it comes up again in its turn, and is counted then
+                    texts.append([])
+            ids = iter(self._text.scored_ids([text for group in texts for text in group]))
+            for comparison, group in zip(bulk, texts, strict=True):
+                yield partial(self._reward_sides, comparison.prompt.content, list(islice(ids, len(group))))
+
+    def _reward_sides(
+        self, whole: Content, whole_rows: list[Ids], prompt: Content, answers: Sequence[Content]
+    ) -> list[Transcript | str]:
         """Spans only measure the answers here, so an estimate of their start saves encoding the prompt."""
-        rows = self._text.scored(prompt, answers)
+        rows = (prompt is whole and whole_rows) or self._text.scored_ids(self._text.scored_texts(prompt, answers))
         start = min(map(len, rows)) - min(len(text_of(answer)) for answer in answers) // _CHARACTERS_PER_TOKEN
         return [Transcript(ids, ((max(1, min(start, len(ids) - 1)), len(ids)),)) for ids in rows]
 
     def _scored(self, prompt: Content, reply: Content, max_tokens: int) -> tuple[Ids, bool]:
         def encode(content: Content) -> Ids:
-            return self._text.scored(content, [reply])[0]
+            return self._text.scored_ids(self._text.scored_texts(content, [reply]))[0]
 
         try:
             kept, ids = fit(prompt, encode, len, max_tokens)

@@ -56,6 +56,12 @@ def label_name(value: Any) -> str:
     return "_".join(parse_text(value).lower().split()).removesuffix(".0")
 
 
+def known_columns(mapping: Mapping[str, str]) -> set[str]:
+    """The names that mark a table's header: those that the user mapped, or else the usual ones."""
+    mapped = {column_name(str(column)) for field, column in mapping.items() if field not in _LABEL_FIELDS}
+    return mapped or {name for field, aliases in _ALIASES.items() for name in (field, *aliases)}
+
+
 class Columns:
     """The columns of a data set, and the one that each field is read from."""
 

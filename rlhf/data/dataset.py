@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, cast
 
-from rlhf.data.columns import Columns, Fields
+from rlhf.data.columns import Columns, Fields, known_columns
 from rlhf.data.examples import Comparison, Content, Demonstration, Example, Pair, Preference, Prompt
 from rlhf.data.files import read_rows
 from rlhf.data.layouts import EXPECTED, Kind, recognise
@@ -86,7 +86,7 @@ def load(source: str, *, columns: Mapping[str, str] | None = None, split: str | 
     `columns` maps our fields to the user's columns, and `a_wins`, `b_wins` and `tie` to winner labels.
     """
     source = str(source)
-    rows = read_rows(source, split)
+    rows = read_rows(source, split, known_columns(columns or {}))
     filled = [row for row in rows if any(value not in (None, "") for value in row.values.values())]
     if not filled:
         raise UserError(f"{source} has no rows.")

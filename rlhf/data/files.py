@@ -7,8 +7,9 @@ Text formats are parsed by the standard library, since Arrow's type inference wo
 import csv
 import gzip
 import json
+import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain, islice
@@ -18,6 +19,7 @@ from typing import IO, Any
 from rlhf.errors import UserError
 
 MAX_ROW_CHARACTERS = 2_000_000
+_MOST_TITLE_LINES = 5
 _SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet")
 
 
@@ -36,14 +38,15 @@ def column_name(header: str) -> str:
     return "_".join(header.lower().replace("-", " ").split())
 
 
-def read_rows(source: str, split: str | None = None) -> list[Row]:
+def read_rows(source: str, split: str | None, known: Collection[str]) -> list[Row]:
+    """`known` are column names, by which a table's header is told from a title above it."""
     path = Path(source).expanduser()
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if path.is_file():
         if split is not None:
             raise UserError(f"{source} is a single file, so it has no split named {split!r}.")
         try:
-            return list(_read_file(path, suffix))
+            return list(_read_file(path, suffix, known))
         except UnicodeDecodeError:
             raise UserError(f"{source} is not UTF-8 text. Save it again with the UTF-8 encoding.") from None
         except (OSError, EOFError, zlib.error) as error:
@@ -54,7 +57,7 @@ def read_rows(source: str, split: str | None = None) -> list[Row]:
     return list(_numbered(source, _read_dataset(source, path, split)))
 
 
-def _read_file(path: Path, suffix: str) -> Iterator[Row]:
+def _read_file(path: Path, suffix: str, known: Collection[str]) -> Iterator[Row]:
     if suffix not in _SUFFIXES:
         raise UserError(f"Cannot read {path}: save it as one of {', '.join(_SUFFIXES)}, gzipped or not.")
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
@@ -64,7 +67,7 @@ def _read_file(path: Path, suffix: str) -> Iterator[Row]:
         return
     with opener(path, "rt", encoding="utf-8-sig") as file:
         if suffix in (".csv", ".tsv"):
-            yield from _read_table(path, file)
+            yield from _read_table(path, file, known)
         elif suffix == ".txt":
             for number, line in _filled_lines(path, file):
                 yield Row(f"{path}, line {number}", {"text": line.rstrip("\n")})
@@ -111,9 +114,21 @@ def _parse_json(path: Path, text: str, first_line: int) -> Any:
         raise UserError(f"{path}, line {first_line}: not usable JSON ({error}).") from None
 
 
-def _read_table(path: Path, file: IO[str]) -> Iterator[Row]:
+def _header_line(top: list[str], known: Collection[str]) -> int:
+    """The first line that names a known column, or else the first with any text."""
+    filled = [number for number, line in enumerate(top) if line.strip(",;\t\n ")]
+    for number in filled[:_MOST_TITLE_LINES]:
+        cells = [column_name(cell.strip(' "')) for cell in re.split(r"[,;\t|\n]", top[number])]
+        if top[number].lower().startswith("sep=") or any(cell in known for cell in cells):
+            return number
+    return filled[0] if filled else 0
+
+
+def _read_table(path: Path, file: IO[str], known: Collection[str]) -> Iterator[Row]:
     lines = _lines(path, file)
-    skipped, first = next(((n, line) for n, line in enumerate(lines) if line.strip(",;\t\n ")), (0, ""))
+    opening = list(islice(lines, 1000)) or [""]
+    skipped = _header_line(opening, known)
+    first, lines = opening[skipped], chain(opening[skipped + 1 :], lines)
     delimiter = max("\t,;|" if ".tsv" in path.name.lower() else ",;\t|", key=first.count)
     if first.lower().startswith("sep="):  # Excel's way to state the delimiter
         delimiter, first = first[4:5] or delimiter, "\n"
@@ -141,7 +156,7 @@ def _read_table(path: Path, file: IO[str]) -> Iterator[Row]:
         elif len(cells) < len(header) or any(map(str.strip, cells[len(header) :])):
             raise UserError(
                 f"{place}: {len(cells)} cells under a header of {len(header)} ({', '.join(header)}). "
-                f"The header must be the first line, and a cell that holds {delimiter!r} must be quoted."
+                f"A cell that holds {delimiter!r} must be quoted."
             )
         else:
             yield Row(place, {name: cell for name, cell in zip(header, cells, strict=False) if name}, True)

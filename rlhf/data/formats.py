@@ -12,6 +12,8 @@ from rlhf.data.turns import as_reply, as_turns
 from rlhf.errors import UserError
 
 Format = Literal["auto", "chat", "raw"]
+ScoredText = tuple[str, bool]
+"""A text, and whether it is a template's render, which spells its own special tokens."""
 _FORMAT_KEY = "rlhf_format"
 
 
@@ -26,7 +28,7 @@ class TextFormat:
             format = tokenizer.init_kwargs.get(_FORMAT_KEY, "auto")
         self.tokens = Tokens(tokenizer)
         self._format = format
-        self._strings_are_turns = format == "chat" or (format == "auto" and bool(tokenizer.chat_template))
+        self.strings_are_turns = format == "chat" or (format == "auto" and bool(tokenizer.chat_template))
         self._built_in = None if tokenizer.chat_template else built_in_template(self.tokens)
         self._used: set[Format] = set()  # what the model has read so far decides how it is saved
 
@@ -43,7 +45,7 @@ class TextFormat:
 
     def is_chat(self, prompt: Content, reply: Content = "") -> bool:
         has_turns = isinstance(prompt, list) or isinstance(as_reply(reply), list)
-        chat = has_turns or (bool(prompt) and self._strings_are_turns)
+        chat = has_turns or (bool(prompt) and self.strings_are_turns)
         if prompt:
             self._used.add("chat" if chat else "raw")
         return chat
@@ -68,19 +70,22 @@ class TextFormat:
             raise Unusable("stop token inside a reply")
         return (*ids, stop)
 
-    def scored(self, prompt: Content, replies: Sequence[Content]) -> list[Ids]:
+    def scored_texts(self, prompt: Content, replies: Sequence[Content]) -> list[ScoredText]:
         """What a reward model reads for each reply to the prompt."""
         chats = [self.is_chat(prompt, reply) for reply in replies]
         self._used.update("chat" if chat else "raw" for chat in chats)
-        texts = [
-            self._template.render(as_turns(prompt, "user") + as_turns(reply, "assistant"), cue=False)
+        return [
+            (self._template.render(as_turns(prompt, "user") + as_turns(reply, "assistant"), cue=False), True)
             if chat
-            else f"{prompt}{as_reply(reply)}"
+            else (f"{prompt}{as_reply(reply)}", False)
             for reply, chat in zip(replies, chats, strict=True)
         ]
+
+    def scored_ids(self, texts: Sequence[ScoredText]) -> list[Ids]:
+        """The tokenizer spreads one call over all cores, so many texts at once go much faster."""
         return [
             ids if chat else (self.tokens.opened(ids) + self.tokens.closing or self.start)
-            for ids, chat in zip(self.tokens.encode(texts), chats, strict=True)
+            for ids, (_, chat) in zip(self.tokens.encode([text for text, _ in texts]), texts, strict=True)
         ]
 
     @property
@@ -91,13 +96,13 @@ class TextFormat:
     def reply_text(self, ids: Sequence[int]) -> str:
         end = next((index for index, token in enumerate(ids) if token in self.stop_ids), len(ids))
         text = self.tokens.decode(ids[:end], special=False)
-        return text.removeprefix(self._template.reply_lead) if self._strings_are_turns else text
+        return text.removeprefix(self._template.reply_lead) if self.strings_are_turns else text
 
     def save(self, folder: Path) -> None:
         self.tokens.tokenizer.save_pretrained(folder)
         # A reward model that learned from bare texts must not get them as chat later, nor the reverse.
         format = next(iter(self._used)) if self._format == "auto" and len(self._used) == 1 else self._format
-        if self._built_in and (self._strings_are_turns or "chat" in self._used):
+        if self._built_in and (self.strings_are_turns or "chat" in self._used):
             (folder / "chat_template.jinja").write_text(self._built_in, encoding="utf-8")
             format = "raw" if format == "auto" else format
         path = folder / "tokenizer_config.json"

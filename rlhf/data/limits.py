@@ -22,6 +22,8 @@ from rlhf.data.turns import (
 
 T = TypeVar("T")
 TOO_LONG = "too long"
+Sides = Callable[[Content, Sequence[Content]], list[Transcript | str]]
+"""Encodes each answer after a prompt, or gives the reason why it cannot."""
 
 
 class TooLong(Unusable):
@@ -42,11 +44,7 @@ def fit(
     return kept, encode(kept)
 
 
-def fit_answers(
-    comparison: Comparison,
-    sides: Callable[[Content, Sequence[Content]], list[Transcript | str]],
-    max_tokens: int,
-) -> tuple[Content, list[Transcript | str]]:
+def fit_answers(comparison: Comparison, sides: Sides, max_tokens: int) -> tuple[Content, list[Transcript | str]]:
     """One history for all answers. An answer that fits after no history does not shorten the others'."""
     prompt, answers = comparison.prompt.content, comparison.answers
 

@@ -22,6 +22,8 @@ class Tokens:
 
     def encode(self, texts: Sequence[str]) -> list[Ids]:
         """Ids with no special tokens added."""
+        if not texts:
+            return []
         if self._backend is None or self._backend.truncation or self._backend.padding:
             # This call also clears the truncation and padding that an earlier one left switched on.
             rows = self.tokenizer(list(texts), add_special_tokens=False, verbose=False)["input_ids"]

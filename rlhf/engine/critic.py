@@ -30,7 +30,8 @@ class SharedCritic:
 
     def __init__(self, hidden_size: int, device: torch.device) -> None:
         last = nn.Linear(_WIDTH, 1)
-        nn.init.zeros_(last.weight), nn.init.zeros_(last.bias)
+        nn.init.zeros_(last.weight)
+        nn.init.zeros_(last.bias)
         self._network = nn.Sequential(nn.Linear(hidden_size, _WIDTH), nn.GELU(), last).to(device)
 
     @property

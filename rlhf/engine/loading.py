@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from peft import PeftConfig, PeftModel
+from peft import PeftConfig, PeftModel, load_peft_weights
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.utils import find_adapter_config_file
 
@@ -15,6 +15,8 @@ from rlhf.data import Codec
 from rlhf.engine.batching import Budget
 from rlhf.errors import UserError
 from rlhf.runtime import allocator
+
+_HEAD_WEIGHTS = (".score.weight", ".classifier.weight", ".classifier.out_proj.weight")
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,9 @@ def load_model(auto_class: Any, name: str, compute: Compute, **overrides: Any) -
     allocator.for_loading()
     with _loading(name):
         base = _adapter_base(name)
+        if base:  # an adapter that brings a classifier's head says nowhere else how many labels it has
+            heads = [w for key, w in load_peft_weights(name, "cpu").items() if key.endswith(_HEAD_WEIGHTS)]
+            overrides = {"num_labels": len(head) for head in heads} | overrides
         model, info = auto_class.from_pretrained(
             base or name,
             dtype=torch.float32,

@@ -28,8 +28,11 @@ class RunFolder:
         self.path, self._identity = path, json.loads(json.dumps(identity))
         self._lock = FileLock(path / ".lock", timeout=0)
 
-    def open(self) -> Any:
-        """Returns what was given to `finish`, if this job got that far before."""
+    def open(self, *, replace: bool = False) -> Any:
+        """Returns what was given to `finish`, if this job got that far before.
+
+        With `replace`, another job's results are there to be overwritten.
+        """
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             try:
@@ -41,6 +44,8 @@ class RunFolder:
                 raise UserError(f"{self.path} holds a {taken[0]} that no run of rlhf wrote: choose another --out")
             return None
         record = read_record(self.path / "run.json")
+        if replace and record["identity"] != self._identity:
+            return None
         if record["finished"] is not None or saved_checkpoints(self.path / "checkpoints"):
             self._refuse_another_job(record["identity"])
         return record["finished"]

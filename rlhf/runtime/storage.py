@@ -34,7 +34,8 @@ def replacing(path: Path) -> Iterator[Path]:
     partial, old = (path.with_name(f".{path.name}.{suffix}") for suffix in ("partial", "old"))
     try:
         with writing(path):
-            remove(partial), remove(old)
+            remove(partial)
+            remove(old)
             path.parent.mkdir(parents=True, exist_ok=True)
             yield partial
             for file in filter(Path.is_file, [partial, *partial.rglob("*")]):

@@ -15,9 +15,9 @@ def chat(settings: ChatSettings) -> None:
     names = {"model": settings.model, "reference": settings.reference}
     models = {role: Policy.load(name, compute, format=settings.format) for role, name in names.items() if name}
     codec, context = models["model"].codec, min(model.trunk.context for model in models.values())
-    converses = codec.expects_chat or settings.system is not None
+    converses = codec.is_chat or settings.system is not None
     opening: list[Message] = [{"role": "system", "content": settings.system}] if settings.system else []
-    turns = opening
+    turns, sampling = opening, settings.model_dump(include={"max_new_tokens", "temperature"})
     if sys.stdin.isatty():
         hint = "Say something. An empty line starts afresh" if converses else "Type a text for the model to continue"
         terminal.say(f"{hint}, and Ctrl-D ends.")
@@ -38,7 +38,6 @@ def chat(settings: ChatSettings) -> None:
         if encoded.shortened:
             terminal.say("(The oldest turns no longer fit, and are left out.)")
         for role, model in models.items():
-            sampling = {"max_new_tokens": settings.max_new_tokens, "temperature": settings.temperature}
             text = codec.reply_text(model.sample([encoded.items[0].ids], [(settings.seed, turn)], **sampling)[0].ids)
             terminal.say(f"{role}: {text if converses else line + text}")
             if role == "model":

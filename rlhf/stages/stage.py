@@ -65,8 +65,10 @@ class Stage(Generic[S]):
     COMMAND: ClassVar[str]
     PRODUCT: ClassVar[str]  # the file or folder that the user is after
 
+    replaces = False  # whether the results of another job in the folder may be overwritten
+
     def __init__(self, settings: S) -> None:
-        self.settings, self.out = settings, Path(settings.out).absolute()
+        self.settings, self.out = settings, Path(settings.out).expanduser().absolute()
         self.cluster, self.terminal, self.compute = start(settings)
         self.data = data.load(settings.data, columns=settings.columns, split=settings.split)
         self.notes: dict[str, str] = {}
@@ -86,7 +88,7 @@ class Stage(Generic[S]):
 
     def __enter__(self) -> Self:
         try:
-            self.finished = self.cluster.on_main(self.folder.open)
+            self.finished = self.cluster.on_main(lambda: self.folder.open(replace=self.replaces))
         except BaseException:
             self.folder.close()
             raise

@@ -135,3 +135,14 @@ def test_inspecting_a_text_file_imports_no_heavy_library(tmp_path):
         "assert not {'torch', 'transformers', 'trl', 'datasets'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", script, tmp_path / "rows.jsonl"], check=True)
+
+
+@pytest.mark.parametrize("title", ["Ratings, week 3\n", "Ratings;;\n\n", '"Exported today"\nby the team\n'])
+def test_title_lines_above_the_header_are_skipped_and_line_numbers_stay_true(tmp_path, title):
+    table = "Prompt;Chosen;Rejected\nQ;good;bad\n"
+    (tmp_path / "clean.csv").write_text(table)
+    (tmp_path / "titled.csv").write_text(title + table)
+    assert load(str(tmp_path / "titled.csv")).examples == load(str(tmp_path / "clean.csv")).examples
+    (tmp_path / "titled.csv").write_text(title + table + "Q;short\n")
+    with pytest.raises(UserError, match=f"line {title.count(chr(10)) + 3}: 2 cells"):
+        load(str(tmp_path / "titled.csv"))

@@ -29,6 +29,10 @@ def at_step(step, action):
     return [lambda metrics: metrics["step"] == step and action()]
 
 
+def listing(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
 def crash():
     raise Crash
 
@@ -53,7 +57,7 @@ def test_a_crash_and_a_restart_end_bit_identical_to_an_unbroken_run(jobs, comman
     run(**settings, out=tmp_path / "broken", callbacks=[lambda metrics: steps.append(metrics["step"])])
     assert steps == [4, 5, 6, 7]
     tiny.assert_identical(tmp_path / "whole", tmp_path / "broken")
-    assert sorted(os.listdir(tmp_path / "broken" / "checkpoints")) == ["step-00000006", "step-00000007"]
+    assert (listing(tmp_path / "broken" / "checkpoints")) == ["step-00000006", "step-00000007"]
 
 
 @pytest.mark.parametrize("command", ["ppo", "grpo"])
@@ -78,7 +82,7 @@ def test_a_signal_saves_the_step_and_stops(rl, number, tmp_path):
     before = signal.getsignal(number)
     with pytest.raises(Interrupted, match="Saved step 2"):
         rlhf.grpo(**rl, out=tmp_path, callbacks=at_step(2, lambda: signal.raise_signal(number)))
-    assert os.listdir(tmp_path / "checkpoints") == ["step-00000002"]
+    assert listing(tmp_path / "checkpoints") == ["step-00000002"]
     assert signal.getsignal(number) is before
 
 
@@ -140,7 +144,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(rl, tmp_path, monkeypatch)
             out=tmp_path / "full",
             callbacks=at_step(1, lambda: monkeypatch.setattr(checkpoints, "save_file", fill_up)),
         )
-    assert os.listdir(tmp_path / "full" / "checkpoints") == ["step-00000001"]
+    assert listing(tmp_path / "full" / "checkpoints") == ["step-00000001"]
     monkeypatch.undo()
     for name in ("full", "whole"):
         rlhf.grpo(**settings, out=tmp_path / name)
@@ -150,7 +154,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(rl, tmp_path, monkeypatch)
 def test_a_checkpoint_is_safetensors_and_json_with_a_version_that_is_checked(rl, tmp_path):
     rlhf.grpo(**rl, out=tmp_path)
     folder = tmp_path / "checkpoints" / "step-00000003"
-    assert sorted(os.listdir(folder)) == ["state.json", "tensors.safetensors"]
+    assert (listing(folder)) == ["state.json", "tensors.safetensors"]
     (folder / "state.json").write_text(json.dumps(json.loads((folder / "state.json").read_text()) | {"format": 99}))
     with pytest.raises(UserError, match="has format 99"):
         rlhf.grpo(**rl | {"steps": 4}, out=tmp_path)

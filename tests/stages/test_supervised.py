@@ -46,8 +46,9 @@ def test_a_base_model_with_lora_learns_to_stop_on_new_chat_tokens(model, tied, t
     assert tokenizer.decode(output[0, inputs["input_ids"].shape[1] :]) == "ok<over>"
     before, after = (each.get_input_embeddings().weight[: tiny.VOCABULARY] for each in (tiny.stock(base), reloaded))
     assert torch.equal(before, after)
-    from_adapter = Policy.load(str(result.out / "adapter"), tiny.compute())
-    torch.testing.assert_close(from_adapter.model(output).logits, reloaded(output).logits, atol=1e-3, rtol=1e-3)
+    whole = data.Transcript(tuple(output[0].tolist()), ((1, output.shape[1]),))
+    (from_adapter,) = Policy.load(str(result.out / "adapter"), tiny.compute()).logprobs([whole])
+    torch.testing.assert_close(from_adapter, tiny.stock_logprobs(reloaded, whole).cpu(), atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize("lora_rank", [0, 4])

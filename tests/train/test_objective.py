@@ -63,7 +63,7 @@ def test_loss_and_gradients_stay_finite_at_huge_log_ratios_and_ignore_masked_slo
 def exact():
     """One prompt's replies under a policy away from its reference, and the true gradient of each term."""
     task = EnumerableTask(seed=0)
-    tiny.disturb(task.policy.weights.trainable)
+    tiny.disturb(task.policy.weights.trainable, 0.1)
     logprobs = task.logprobs()[0]
     terms = logprobs.exp() @ task.rewards[0], -KL_COEF * logprobs.exp() @ (logprobs - task.reference_logprobs[0])
     weights = list(task.stock.parameters())

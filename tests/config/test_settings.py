@@ -1,0 +1,105 @@
+import pytest
+import yaml
+
+import rlhf
+from rlhf.cli import COMMANDS, parse
+from rlhf.config.chain import plan
+from rlhf.config.files import read_config, recipes
+from rlhf.config.schema import OnlineSettings
+from rlhf.config.validation import plain, validate
+from rlhf.errors import UserError
+
+BASE = {"model": "m", "reward": "r", "data": "d", "out": "o"}
+
+
+@pytest.mark.parametrize("name", recipes())
+def test_every_shipped_recipe_passes_its_checks_and_can_be_copied_out(name, tmp_path):
+    copy = rlhf.api.recipe(name=name, out=tmp_path)
+    values = read_config(copy)
+    stages = plan(values, {})[1].values() if "rl" in values else [validate(OnlineSettings, values)]
+    local = [each.data for each in stages if each.data.endswith(".jsonl") and "runs" not in each.data]
+    assert all(path.startswith(str(tmp_path.resolve())) for path in local)
+    copy.write_text("edited")
+    with pytest.raises(UserError, match="differs"):
+        rlhf.api.recipe(name=name, out=tmp_path)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"gae_lambda": 0.5},
+        {"critic": "separate"},
+        {"clip_high": 0.3},
+        {"target_kl": 0.1},
+        {"sft_coef": 1},
+        {"judge_label": "x"},
+        {"kl_coef": 0, "kl_budget": 2},
+        {"held_out": 0, "judge": "j"},
+    ],
+)
+def test_a_setting_that_would_change_nothing_is_refused(setting):
+    with pytest.raises(UserError, match=f"{[*setting][-1]} would have no effect"):
+        validate(OnlineSettings, BASE | setting)
+
+
+@pytest.mark.parametrize(
+    ("setting", "cause"),
+    [
+        ({"kl_coeff": 1}, r"unknown setting kl_coeff \(did you mean kl_coef\?\)"),
+        ({"steps": 0}, "steps is 0"),
+        ({"temperature": "nan"}, "temperature is 'nan'"),
+        ({"samples_per_prompt": 1}, "samples_per_prompt must be 2"),
+        ({"reward_weight": [1, 2]}, "2 values for 1 rewards"),
+        ({"ratio": "sequence"}, "needs the reduction 'sequence'"),
+        ({"algorithm": "sac"}, "algorithm is 'sac'"),
+    ],
+)
+def test_a_bad_setting_is_named(setting, cause):
+    with pytest.raises(UserError, match=cause):
+        validate(OnlineSettings, BASE | setting)
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "grpo", "dapo", "gspo"])
+def test_resolved_settings_read_back_the_same(algorithm):
+    settings = validate(OnlineSettings, BASE | {"algorithm": algorithm, "lora_rank": "0"})
+    assert validate(OnlineSettings, yaml.safe_load(yaml.safe_dump(plain(settings)))) == settings
+    assert settings.learning_rate == OnlineSettings.LEARNING_RATES[1]
+
+
+def test_a_config_as_people_type_it_reads_like_a_clean_one(tmp_path):
+    (tmp_path / "d.jsonl").touch()
+    (tmp_path / "c.yaml").write_bytes("\ufeff# mine\r\nLearning-Rate: 1e-4\r\n\r\ndata: d.jsonl\r\n".encode())
+    settings = validate(OnlineSettings, BASE | read_config(tmp_path / "c.yaml"))
+    assert (settings.learning_rate, settings.data) == (1e-4, str((tmp_path / "d.jsonl").resolve()))
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("steps: 1\nSteps: 2", "line 2: steps is set twice"), ("a: [", "line 1"), ("- a", "must hold settings")],
+)
+def test_a_malformed_config_names_its_line(text, cause, tmp_path):
+    (tmp_path / "c.yaml").write_text(text)
+    with pytest.raises(UserError, match=cause):
+        read_config(tmp_path / "c.yaml")
+
+
+def test_in_a_chain_a_section_overrides_the_top_and_flags_override_both():
+    file = {"model": "m", "out": "o", "steps": 5, "seed": 3, "sft": {"data": "d", "steps": 6}}
+    file["rl"] = {"data": "p", "reward": "r", "temperature": 0.5}
+    stages = plan(file, {})[1]
+    assert (stages["sft"].steps, stages["rl"].steps, stages["eval"].seed, stages["eval"].temperature) == (6, 5, 3, 0.5)
+    assert stages["rl"].model == stages["eval"].reference == f"{stages['sft'].out}/model"
+    stages = plan(file, parse(["run", "--steps", "2", "--rl.steps", "9", "--algorithm", "ppo"])[1])[1]
+    assert (stages["sft"].steps, stages["rl"].steps, stages["rl"].estimator) == (2, 9, "gae")
+    with pytest.raises(UserError, match=r"unknown setting rl\.step "):
+        plan(file, {"rl": {"step": 1}})
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_setting_has_a_flag_with_a_help_line(command, capsys):
+    with pytest.raises(SystemExit):
+        parse([command, "--help"])
+    shown = capsys.readouterr().out
+    for name, field in COMMANDS[command][1].model_fields.items():
+        if field.default is not None or command != "run":
+            assert field.description and (field.alias or name).replace("_", "-") in shown

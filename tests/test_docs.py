@@ -1,0 +1,49 @@
+"""The docs' examples run, and their commands and links are real."""
+
+import re
+import runpy
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+
+from rlhf.cli import COMMANDS, parse
+from rlhf.config.chain import plan
+from rlhf.config.files import read_config
+from rlhf.config.validation import validate
+
+ROOT = Path(__file__).parents[1]
+PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+
+
+def blocks(page, language):
+    fenced = re.findall(r"^```(\w*)\n(.*?)^```", PAGES[page].read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+    return [code for kind, code in fenced if kind == language]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+def test_python_examples_run_as_written(page, tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "data", tmp_path / "data")
+    (tmp_path / "stack.json").write_text('[{"question": "Q", "response_j": "A", "response_k": "B"}]')
+    (tmp_path / "votes.csv").write_text("prompt,left,right,vote\nQ,A,B,1\n")
+    monkeypatch.chdir(tmp_path)
+    for code in blocks(page, "python"):
+        exec(code, {})
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_commands_have_valid_settings_and_links_lead_somewhere(page, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    for line in re.findall(r"\brlhf (\w.*)", "".join(blocks(page, "")).replace("\\\n", "")):
+        command, flags = parse(shlex.split(line, comments=True))
+        file = read_config(flags.pop("config")) if "config" in flags else {}
+        named = {"algorithm": command} if command in ("ppo", "rloo") else {}
+        assert plan(file, flags) if command == "run" else validate(COMMANDS[command][1], named | file | flags)
+    for target in re.findall(r"\]\((?!http)([^)#]+)", PAGES[page].read_text(encoding="utf-8")):
+        assert (PAGES[page].parent / target).exists()
+
+
+def test_the_settings_page_is_current():
+    generator = runpy.run_path(str(ROOT / "docs" / "make_settings.py"))
+    assert generator["page"]() == generator["PAGE"].read_text(encoding="utf-8")
