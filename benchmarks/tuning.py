@@ -36,7 +36,7 @@ class Tuning:
 BY_LENGTH = "group_by_length"
 CPU = {
     ("grpo", "fp32"): Tuning(micro_batch=4),
-    ("grpo", "bf16"): Tuning(micro_batch=4),
+    ("grpo", "bf16"): Tuning(micro_batch=4, attention="eager"),
     ("ppo", "fp32"): Tuning(micro_batch=2),
     ("ppo", "bf16"): Tuning(micro_batch=4, attention="eager"),
     ("reward", "fp32"): Tuning(micro_batch=2, grouping=BY_LENGTH),

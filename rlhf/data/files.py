@@ -115,13 +115,14 @@ def _parse_json(path: Path, text: str, first_line: int) -> Any:
 
 
 def _header_line(top: list[str], known: Collection[str]) -> int:
-    """The first line that names a known column, or else the first with any text."""
-    filled = [number for number, line in enumerate(top) if line.strip(",;\t\n ")]
-    for number in filled[:_MOST_TITLE_LINES]:
-        cells = [column_name(cell.strip(' "')) for cell in re.split(r"[,;\t|\n]", top[number])]
-        if top[number].lower().startswith("sep=") or any(cell in known for cell in cells):
-            return number
-    return filled[0] if filled else 0
+    """The first line with any text, unless that is a title: narrower, and with fewer known names, than a later line."""
+    cells = ([cell for cell in re.split(r'[,;\t|"\n]', line) if cell.strip()] for line in top)
+    filled = [(number, line) for number, line in enumerate(cells) if line][:_MOST_TITLE_LINES]
+    if not filled or top[filled[0][0]].lower().startswith("sep="):
+        return filled[0][0] if filled else 0
+    best, header = max(filled, key=lambda each: sum(column_name(cell) in known for cell in each[1]))
+    titled = all(len(line) < max(len(header), 2) for number, line in filled if number < best)
+    return best if titled else filled[0][0]
 
 
 def _read_table(path: Path, file: IO[str], known: Collection[str]) -> Iterator[Row]:

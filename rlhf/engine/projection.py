@@ -104,7 +104,7 @@ class _Project(torch.autograd.Function):
             inner, inner_grad = product(rows, down), product(grad, up.T).mul_(ctx.projection.scaling)
             factor_grads = [product(inner_grad.T, rows.T), product(inner.mul_(ctx.projection.scaling).T, grad.T).T]
             if rows_grad is not None:
-                rows_grad += product(inner_grad, down.T)
+                rows_grad.addmm_(inner_grad, down)
         inputs_grad = None if rows_grad is None else rows_grad.view(inputs.shape)
         return None, None, inputs_grad, grad.sum(0) if wants_bias else None, weight_grad, *factor_grads
 

@@ -74,7 +74,7 @@ class Sampler:
         states = hidden.new_zeros(*uniforms.shape, hidden.shape[1])
         starts = torch.tensor([len(prompt) for prompt in prompts], device=uniforms.device)
         rows = list(range(len(prompts)))
-        with self._fixed_weights():
+        with self._fixed_weights(), torch.inference_mode():
             for step in range(self.max_new_tokens):
                 going = torch.tensor(rows, device=uniforms.device)
                 drawn, logprobs[going, step] = self.head.sample(hidden, uniforms[going, step], self.temperature)

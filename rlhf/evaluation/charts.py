@@ -11,9 +11,6 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
-from matplotlib import style
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 
 from rlhf.evaluation.estimates import Estimate
@@ -76,6 +73,10 @@ def estimates(points: Sequence[tuple[float, Estimate]], colour: str, mark: Mark 
 
 
 def chart(title: str, caption: str, x_label: str, series: Sequence[Series], whole_x: bool = False) -> Chart:
+    from matplotlib import style  # slow to import, and most commands draw nothing
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator
+
     # Starting from the defaults keeps a user's matplotlibrc out of the report.
     with style.context(["default", STYLE]):
         figure = Figure(figsize=(3.7, 2.3))
