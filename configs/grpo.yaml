@@ -7,3 +7,4 @@ data: ../data/openings.jsonl
 out: runs/grpo
 steps: 50
 max_new_tokens: 24
+learning_rate: 2.0e-3

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from rlhf.config import schema
 from rlhf.config.chain import plan
 from rlhf.config.files import copy_recipe, read_config
-from rlhf.config.validation import validate
+from rlhf.config.validation import overridden, validate
 from rlhf.errors import UserError
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ _NAMED_BY_COMMANDS = ("ppo", "grpo", "rloo")
 
 
 def _checked(kind: type[S], config: Config, settings: dict[str, Any], **defaults: Any) -> S:
-    return validate(kind, defaults | (read_config(config) if config else {}) | settings)
+    return validate(kind, overridden(kind, defaults | (read_config(config) if config else {}), settings))
 
 
 def _perform(stage: "Stage[Any]") -> "Result":

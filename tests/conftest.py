@@ -9,6 +9,8 @@ settings.register_profile("quick", derandomize=True, max_examples=50, deadline=N
 settings.load_profile("quick")
 torch.set_num_threads(1)
 quiet_libraries()
+if torch.cuda.is_available():  # some tests compare bits
+    torch.use_deterministic_algorithms(True, warn_only=True)
 
 REWARDS = """
 def vowels(completions, **_):

@@ -87,6 +87,8 @@ def test_a_recipe_runs_quietly_skips_finished_stages_and_takes_more_steps(recipe
 
     assert main(recipe) == 0
     assert capsys.readouterr().out.count("already finished") == 5
+    assert main([*recipe, "--steps", "3"]) == 1
+    assert "use --rl.steps" in capsys.readouterr().err and len(tiny.metrics(out / "sft")) == 2
     assert main([*recipe, "--rl.steps", "3"]) == 0
     assert capsys.readouterr().out.count("already finished") == 3
     assert len(tiny.metrics(out)) == 3 and json.loads((out / "report.json").read_text())["kl"] != report["kl"]

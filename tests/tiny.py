@@ -43,7 +43,7 @@ STOCK = {
     "gpt_neo": {"hidden_size": 32, "num_layers": 2, "num_heads": 4, "attention_types": [[["global", "local"], 1]]},
     "gpt_oss": _GROUPED | _MIXED | {"num_local_experts": 2, "num_experts_per_tok": 1},
 }
-ENCODERS = {"bert": _SIZES, "distilbert": {"dim": 32, "n_layers": 2, "n_heads": 4, "hidden_dim": 48}}
+ENCODERS = {"bert": _SIZES, "mpnet": _SIZES, "distilbert": {"dim": 32, "n_layers": 2, "n_heads": 4, "hidden_dim": 48}}
 
 
 def tokenizer(chat=False, reverse=False):

@@ -13,7 +13,7 @@ from rlhf.config.schema import (
     Settings,
     SFTSettings,
 )
-from rlhf.config.validation import validate
+from rlhf.config.validation import overridden, validate
 from rlhf.errors import UserError
 
 SECTIONS: dict[str, type[Settings]] = {
@@ -55,10 +55,9 @@ def plan(file: dict[str, Any], flags: dict[str, Any]) -> tuple[Path, dict[str, A
 
     def add(name: str, **wiring: Any) -> Any:
         names = EVERY_STAGE + (RL_ONLY if name == "rl" else [])
-        values = {"model": policy, **wiring}
-        for layer in (file, flags):
-            values |= {key: layer[key] for key in names if key in layer and key in SECTIONS[name].model_fields}
-            values |= layer.get(name) or {}
+        shared = [key for key in names if key in SECTIONS[name].model_fields]
+        layers = [{key: each[key] for key in shared if key in each} | (each.get(name) or {}) for each in (file, flags)]
+        values = {"model": policy, **wiring} | overridden(SECTIONS[name], *layers)
         stages[name] = validate(SECTIONS[name], values | {"out": out / name}, f"{name}.")
         return stages[name]
 

@@ -1,5 +1,6 @@
 """Settings that may name a local file."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,7 @@ def relocate(values: dict[str, Any], base: Path) -> dict[str, Any]:
 
     def absolute(location: str) -> str:
         path = base / Path(location).expanduser()
-        return str(path.resolve()) if location and path.exists() else location
+        # Path.exists raises on text that is too long to be a name.
+        return str(path.resolve()) if location and os.path.exists(path) else location  # noqa: PTH110
 
     return map_locations(values, absolute)

@@ -253,7 +253,7 @@ class OnlineSettings(Judging, Rewarding, Sampling, Training):
             ),
             "there is no sft_data": (not self.sft_data, "sft_coef"),
             "kl_coef is 0": (not self.kl_coef, "kl_placement kl_budget"),
-            "held_out is 0": (not self.held_out, "eval_every judge"),
+            "nothing is checked, as held_out is 0": (not (self.held_out or self.judge or self.kl_budget), "eval_every"),
         }
         found = {name: reason for reason, (holds, names) in reasons.items() if holds for name in names.split()}
         return super().idle() | found

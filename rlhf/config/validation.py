@@ -33,6 +33,13 @@ def validate(schema: type[S], values: dict[str, Any], prefix: str = "") -> S:
         raise UserError("; ".join(problems.values())) from None
 
 
+def overridden(schema: type[Settings], file: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
+    """A saved config spells out what its algorithm and rank imply. A flag that changes those must win over that."""
+    before, after = schema.implied(file), schema.implied(file | flags)
+    stale = {name for name in before if before[name] != after[name] and file.get(name, ...) == before[name]}
+    return {name: value for name, value in file.items() if name not in stale} | flags
+
+
 def plain(settings: Settings) -> dict[str, Any]:
     """Values that YAML can hold, without the settings that do not apply."""
     return {name: _plain(value) for name, value in settings if name not in settings.idle()}

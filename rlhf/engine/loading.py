@@ -43,18 +43,18 @@ def _loading(name: str) -> Iterator[None]:
         raise UserError(f"cannot load the model {name}: {cause}") from error
 
 
-def _adapter_base(name: str) -> str | None:
+def adapter_base(name: str) -> str | None:
     return PeftConfig.from_pretrained(name).base_model_name_or_path if find_adapter_config_file(name) else None
 
 
 def load_config(name: str, compute: Compute) -> Any:
     with _loading(name):
-        return AutoConfig.from_pretrained(_adapter_base(name) or name, trust_remote_code=compute.trust_remote_code)
+        return AutoConfig.from_pretrained(adapter_base(name) or name, trust_remote_code=compute.trust_remote_code)
 
 
 def load_tokenizer(name: str, compute: Compute) -> Any:
     with _loading(name):
-        bare_adapter = (base := _adapter_base(name)) and not (Path(name) / "tokenizer_config.json").exists()
+        bare_adapter = (base := adapter_base(name)) and not (Path(name) / "tokenizer_config.json").exists()
         source = base if bare_adapter else name
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=compute.trust_remote_code)
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
@@ -67,7 +67,7 @@ def load_text_side(name: str, compute: Compute, **options: Any) -> tuple[Codec, 
     config, tokenizer = load_config(name, compute).get_text_config(), load_tokenizer(name, compute)
     declared = [getattr(config, "eos_token_id", None)]
     with suppress(OSError):  # a model need not have a generation config
-        declared.append(GenerationConfig.from_pretrained(_adapter_base(name) or name).eos_token_id)
+        declared.append(GenerationConfig.from_pretrained(adapter_base(name) or name).eos_token_id)
     stops = [token for ids in declared if ids is not None for token in ([ids] if isinstance(ids, int) else ids)]
     return Codec(tokenizer, stop_ids=stops, **options), context_length(config, tokenizer)
 
@@ -95,10 +95,10 @@ def load_model(auto_class: Any, name: str, compute: Compute, **overrides: Any) -
     """
     allocator.for_loading()
     with _loading(name):
-        base = _adapter_base(name)
+        base = adapter_base(name)
         if base:  # an adapter that brings a classifier's head says nowhere else how many labels it has
             heads = [w for key, w in load_peft_weights(name, "cpu").items() if key.endswith(_HEAD_WEIGHTS)]
-            overrides = {"num_labels": len(head) for head in heads} | overrides
+            overrides = ({"num_labels": len(heads[0])} if heads else {}) | overrides
         model, info = auto_class.from_pretrained(
             base or name,
             dtype=torch.float32,

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, GenerationConfig
 
 from rlhf.data import Codec
 from rlhf.data.examples import Ids, Transcript
@@ -97,7 +97,10 @@ class Policy:
 
     def save(self, folder: Path) -> None:
         """Writes a model that plain transformers loads, and that stops where this one does."""
-        generation = self.model.generation_config
+        try:
+            (generation := self.model.generation_config).validate(strict=True)
+        except ValueError:  # transformers loads sampling defaults that contradict each other, but will not save them
+            generation = self.model.generation_config = GenerationConfig(bos_token_id=generation.bos_token_id)
         generation.eos_token_id = sorted(self.codec.stop_ids) or None
         if generation.pad_token_id is None and self.codec.stop_ids:
             generation.pad_token_id = min(self.codec.stop_ids)
@@ -125,6 +128,17 @@ class Reference:
         self.policy = policy
         self._adapter_off = adapter_off
         self.active = policy.trunk.without_adapter if adapter_off else nullcontext
+
+    @torch.no_grad()
+    def pull(self, policy: Policy, factor: float) -> None:
+        """Moves `policy` straight toward this model, to `factor` times its distance in weights."""
+        if self._adapter_off:
+            for projection in policy.trunk.projections:
+                for up in projection.factors[1:]:
+                    up *= factor
+        else:
+            for weight, start in zip(policy.model.parameters(), self.policy.model.parameters(), strict=True):
+                weight.lerp_(start.float(), 1 - factor)
 
     def logprobs(self, transcripts: Sequence[Transcript], temperature: float = 1.0) -> list[Tensor]:
         with self.active():

@@ -1,7 +1,7 @@
 """Matrix products by the fastest route that the hardware has, and copies of weights made for them."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, lru_cache
 
 import torch
 import torch.nn.functional as F
@@ -39,6 +39,24 @@ def packed(weight: Tensor) -> Tensor:
 def _suits_onednn(weight: Tensor, rows: int) -> bool:
     usable = private.HAS_ONEDNN and weight.is_cpu and (weight.dtype == torch.float32 or has_bf16(weight.device))
     return usable and rows * weight.numel() >= _WORTH_ONEDNN
+
+
+def rounded(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """A weight in the compute type, rounded up or down at random so that it is right on average.
+
+    Most checkpoints hold bf16 values. Rounded to the nearest, every small update to one would vanish, and
+    the model in training would not be the one exported. The random numbers are fixed, so results repeat.
+    """
+    if weight.dtype == dtype or dtype != torch.bfloat16:
+        return weight.to(dtype)
+    bits = weight.contiguous().view(torch.int32) + _dither(weight.shape, weight.device)
+    return bits.bitwise_right_shift_(16).to(torch.int16).view(torch.bfloat16)
+
+
+@lru_cache(maxsize=16)
+def _dither(shape: torch.Size, device: torch.device) -> Tensor:
+    """Uniform over the 16 bits that bf16 drops."""
+    return torch.randint(2**16, shape, dtype=torch.int32, generator=torch.Generator().manual_seed(0)).to(device)
 
 
 class Derived:

@@ -8,7 +8,7 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from rlhf.engine.products import Derived, packed, product
+from rlhf.engine.products import Derived, packed, product, rounded
 
 LINEAR_TYPES = (nn.Linear, Conv1D)
 
@@ -36,8 +36,8 @@ class Projection:
             self.factors = (layer.lora_A["default"].weight, layer.lora_B["default"].weight)
             self.scaling = layer.scaling["default"]
         self._weight, self._bias = self.base.weight, self.base.bias
-        self._plain = Derived([self._weight], lambda dtype: self.oriented(self._weight.detach()).to(dtype))
-        self._folded = Derived([self._weight, *self.factors], lambda dtype: packed(self.merged().to(dtype)))
+        self._plain = Derived([self._weight], lambda dtype: self.oriented(rounded(self._weight.detach(), dtype)))
+        self._folded = Derived([self._weight, *self.factors], self._fold)
         self._fixed: tuple[Tensor, Tensor | None] | None = None
 
     def oriented(self, weight: Tensor) -> Tensor:
@@ -50,8 +50,15 @@ class Projection:
 
     def merged(self) -> Tensor:
         """[out, in] in fp32, with LoRA folded in."""
+        return self._change().add_(self.oriented(self._weight))
+
+    def _change(self) -> Tensor:
         down, up = self.factors
-        return product(up * self.scaling, down.T).add_(self.oriented(self._weight))
+        return product(up * self.scaling, down.T)
+
+    def _fold(self, dtype: torch.dtype) -> Tensor:
+        # Onto the rounded weight, so that an adapter that changes nothing gives exactly the reference.
+        return packed(rounded(self._change().add_(self.plain()), dtype))
 
     def _operands(self) -> tuple[Tensor, Tensor | None]:
         matrix = self._folded(self.mode.dtype) if self.factors and self.mode.adapter else self.plain()

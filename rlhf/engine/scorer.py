@@ -1,7 +1,8 @@
 """A sequence classifier, decoder or encoder: token ids in, logits out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -31,6 +32,12 @@ class Calibration:
         return (logits - self.mean) / self.deviation
 
 
+def _in_fp32(layer: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+    """In bf16, scores that are close would come out equal."""
+    with torch.autocast(inputs.device.type, enabled=False):
+        return layer(inputs.float())
+
+
 class Scorer:
     def __init__(self, model: Any, codec: Codec, compute: Compute, lora_rank: int | None, new: set[str]) -> None:
         """`new` names the weights that start at random. They train, with the head, under LoRA too."""
@@ -42,8 +49,8 @@ class Scorer:
             weight.requires_grad_(lora_rank is not None)
         self.trunk = Trunk(model, codec.tokenizer, compute)
         for layer in model.modules():
-            if isinstance(layer, nn.Linear) and layer.weight not in body:  # the head stays in fp32
-                layer.register_forward_pre_hook(lambda _, inputs: inputs[0].float())
+            if isinstance(layer, nn.Linear) and layer.weight not in body:
+                layer.forward = partial(_in_fp32, layer.forward)  # type: ignore[method-assign]
         self.is_decoder = hasattr(model, "score")
         stored = getattr(model.config, _CONFIG_KEY, None)
         self.calibration = Calibration(**stored or {})
@@ -65,6 +72,8 @@ class Scorer:
         trains = lora_rank is not None
         overrides = {"num_labels": 1, "ignore_mismatched_sizes": True} if trains else {}
         model, missing = load_model(AutoModelForSequenceClassification, name, compute, **overrides)
+        if model.config.is_encoder_decoder:
+            raise UserError(f"{name} is an encoder-decoder model; a reward model must be a decoder or an encoder")
         if missing and not trains:
             raise UserError(
                 f"{name} is not a reward model or classifier: it lacks the weight {min(missing)}. "
@@ -83,7 +92,8 @@ class Scorer:
         """[sequences, labels] in fp32, for one micro-batch."""
         if self.is_decoder:
             return self.model.score(self.trunk.hidden(sequences, [[self._end(ids)] for ids in sequences]))
-        return self.model(**self.trunk.padded(sequences)).logits
+        with self.trunk.autocast():
+            return self.model(**self.trunk.padded(sequences)).logits
 
     def _end(self, ids: Ids) -> int:
         return next((at for at in reversed(range(len(ids))) if ids[at] != self._ignored_ending), 0)

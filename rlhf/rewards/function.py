@@ -6,9 +6,10 @@ import inspect
 import pkgutil
 import re
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import Any
@@ -71,8 +72,7 @@ class FunctionReward:
         try:
             returned = self._function(**arguments)
             if inspect.iscoroutine(returned):
-                with ThreadPoolExecutor(1) as pool:  # a notebook's thread already runs an event loop
-                    returned = pool.submit(asyncio.run, returned).result()
+                returned = asyncio.run_coroutine_threadsafe(returned, _event_loop()).result()
         except Exception as error:
             place = traceback.extract_tb(error.__traceback__)[-1]
             raise UserError(
@@ -87,6 +87,14 @@ class FunctionReward:
         if len(scores) != len(completions):
             raise UserError(f"the reward {self.name} returned {len(scores)} scores for {len(completions)} completions")
         return scores
+
+
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One loop for all calls, since clients and semaphores bind to the first that they meet."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
 
 
 def _argument(name: str, completion: Completion) -> Any:

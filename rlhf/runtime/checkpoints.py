@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from rlhf.errors import UserError
+from rlhf.runtime.cluster import Cluster
 from rlhf.runtime.storage import FORMAT, read_record, remove, replacing
 
 
@@ -39,7 +41,25 @@ def save_checkpoint(folder: Path, checkpoint: Checkpoint, keep: int) -> None:
         remove(old.rename(old.with_name(f".{old.name}.old")))
 
 
-def load_checkpoint(path: Path) -> Checkpoint:
+def newest_checkpoint(folder: Path, cluster: Cluster) -> Checkpoint | None:
+    """The main process reads it and hands it round in pieces, so machines need no shared disk."""
+    tensors: dict[str, Tensor] = {}
+
+    def outline() -> tuple[Mapping[str, Any], dict[str, torch.Size]] | None:
+        for checkpoint in map(_load, saved_checkpoints(folder)[-1:]):
+            tensors.update(checkpoint.tensors)
+            return checkpoint.state, {name: tensor.shape for name, tensor in tensors.items()}
+        return None
+
+    if (found := cluster.on_main(outline)) is None:
+        return None
+    state, shapes = found
+    tensors = tensors or {name: torch.zeros(shape) for name, shape in shapes.items()}
+    cluster.sum_in_place(list(tensors.values()))  # the others add zeros
+    return Checkpoint(state["step"], tensors, state)
+
+
+def _load(path: Path) -> Checkpoint:
     state = read_record(path / "state.json")
     try:
         return Checkpoint(state["step"], load_file(path / "tensors.safetensors"), state)

@@ -60,7 +60,7 @@ class Launched(Cluster):
         for tensor in tensors:
             bucket.append(tensor)
             if tensor is tensors[-1] or sum(part.numel() for part in bucket) >= self._BUCKET:
-                total = self.accelerator.reduce(torch.cat([part.flatten() for part in bucket]), "sum")
+                total = self.accelerator.reduce(torch.cat([part.flatten().to(self.device) for part in bucket]), "sum")
                 for part, summed in zip(bucket, total.split([part.numel() for part in bucket]), strict=True):
                     part.copy_(summed.view_as(part))
                 bucket = []

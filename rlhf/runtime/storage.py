@@ -79,14 +79,17 @@ def read_record(path: Path) -> dict[str, Any]:
     return record
 
 
-def model_fingerprint(name: str) -> str:
-    """Tells a changed model folder from an unchanged one, by samples spread over its weights. A Hub name stays."""
+def fingerprint(name: str, *, with_code: bool) -> str:
+    """Tells a changed model folder or reward file from an unchanged one. A Hub name stands for itself."""
+    file, is_function, function = name.partition(".py:")
+    if is_function and with_code and (source := Path(f"{file}.py")).is_file():
+        return f"{function} in code {hashlib.sha256(source.read_bytes()).hexdigest()[:16]}"
     if not Path(name).is_dir():
         return name
     digest = hashlib.sha256()
-    for file in sorted([*Path(name).glob("*.safetensors"), *Path(name).glob("*model*.bin")]):
-        size = file.stat().st_size
-        with file.open("rb") as handle:
+    for weights in sorted([*Path(name).glob("*.safetensors"), *Path(name).glob("*model*.bin")]):
+        size = weights.stat().st_size  # samples spread over the file catch any training
+        with weights.open("rb") as handle:
             for offset in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
                 handle.seek(offset)
                 digest.update(handle.read(_SAMPLE_BYTES))

@@ -8,13 +8,14 @@ from typing import Any
 from rlhf import data
 from rlhf.config.validation import plain
 from rlhf.engine.loading import Compute, load_config
+from rlhf.errors import UserError
 from rlhf.rewards.function import import_function, names_function
 from rlhf.runtime.folder import RunFolder
 from rlhf.runtime.storage import replacing
 from rlhf.stages.evaluate import Evaluation
 from rlhf.stages.labelling import Pairs
 from rlhf.stages.online import Online
-from rlhf.stages.stage import Result, perform, start
+from rlhf.stages.stage import Result, Stage, perform, start
 from rlhf.stages.supervised import SFT, RewardTraining
 from rlhf.stages.training import Callback, TrainingStage
 
@@ -40,6 +41,15 @@ def run_chain(out: Path, stages: Mapping[str, Any], callbacks: Sequence[Callback
         if not (out / "run.json").exists():  # a stage may yet refuse changed settings, so the old config stays
             folder.begin(config)
 
+    def refuse_to_undermine(stage: Stage[Any]) -> None:
+        names = list(stages)
+        later = names[names.index(stage.out.name) + 1 : -1]
+        if stage.finished and not stage.is_done and any((out / name / "run.json").exists() for name in later):
+            raise UserError(
+                f"later stages in {out} were built on the finished {stage.out.name} stage, so it cannot change: "
+                "use --rl.steps for more RL, or choose another --out"
+            )
+
     def finish() -> None:
         folder.begin(config)
         for source in (out / name for name in _COPIED):
@@ -52,7 +62,7 @@ def run_chain(out: Path, stages: Mapping[str, Any], callbacks: Sequence[Callback
         for name, settings in stages.items():
             kind = _STAGES[name]
             stage = kind(settings, callbacks) if issubclass(kind, TrainingStage) else kind(settings)
-            summary[name] = perform(stage).summary
+            summary[name] = perform(stage, refuse_to_undermine).summary
         cluster.on_main(finish)
     finally:
         folder.close()

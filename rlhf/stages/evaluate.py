@@ -15,7 +15,6 @@ from rlhf.stages import lineage
 from rlhf.stages.examiner import Examined, Examiner
 from rlhf.stages.stage import Stage
 
-_PROMPTS_AT_A_TIME = 32  # for each process
 _MOST_TEXTS = 256
 
 
@@ -85,14 +84,11 @@ class Evaluation(Stage[EvalSettings]):
         return encoded.items
 
     def _candidate(self, number: int, name: str, policy: Policy, history: list[dict[str, Any]]) -> Candidate:
-        examined: list[Examined] = []
-        size = _PROMPTS_AT_A_TIME * self.cluster.size
-        with self.terminal.progress(f"eval {name}", 0, len(self._prompts)) as advance:
-            for start in range(0, len(self._prompts), size):
-                prompts = self._prompts[start : start + size]
-                seeds = [(self.settings.seed, 0, number, start + index) for index in range(len(prompts))]
-                examined += self._examiner(policy, prompts, seeds)
-                advance(len(examined), {})
+        def examine(span: range) -> list[Examined]:
+            seeds = [(self.settings.seed, 0, number, index) for index in span]
+            return self._examiner(policy, self._prompts[span.start : span.stop], seeds)
+
+        examined = self.in_rounds(f"eval {name}", len(self._prompts), examine)
         tokens = sum(sample.tokens for each in examined for sample in each.samples)
         fluency = -sum(each.reference_logprob for each in examined) / tokens
         return Candidate(name, [each.samples for each in examined], self._perplexity(policy), fluency, history)

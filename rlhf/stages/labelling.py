@@ -23,18 +23,14 @@ from rlhf.train.order import shuffled
 
 T = TypeVar("T")
 
-_PROMPTS_AT_A_TIME = 32  # for each process
-
 
 def _in_rounds(stage: Stage[Any], reward: WeightedReward, count: int, work: Callable[[list[int]], list[T]]) -> list[T]:
-    """Spreads `work` on `count` prompts over the processes, with a progress bar."""
-    results: list[T] = []
-    size = _PROMPTS_AT_A_TIME * stage.cluster.size
-    with stage.terminal.progress(stage.COMMAND, 0, count) as advance:
-        while (start := len(results)) < count:
-            costs = [1] * min(size, count - start)
-            results += stage.cluster.map(lambda mine: work([start + index for index in mine]), costs)
-            advance(len(results), {})
+    """Spreads `work` on `count` prompts over the processes, and reports what the reward had to shorten."""
+
+    def spread(span: range) -> list[T]:
+        return stage.cluster.map(lambda mine: work([span[index] for index in mine]), [1] * len(span))
+
+    results = stage.in_rounds(stage.COMMAND, count, spread)
     if shortened := sum(stage.cluster.gather([reward.shortened])):
         stage.terminal.say(f"{stage.COMMAND}: {shortened} texts were shortened to fit a reward model's context")
     return results

@@ -4,6 +4,7 @@ import math
 import statistics
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -12,7 +13,7 @@ from rlhf import data
 from rlhf.config.schema import OnlineSettings
 from rlhf.engine import Scorer
 from rlhf.engine.critic import Critic, SeparateCritic, SharedCritic
-from rlhf.errors import UserError
+from rlhf.evaluation import Sample
 from rlhf.rewards.model import ModelReward
 from rlhf.rewards.total import WeightedReward
 from rlhf.stages.examiner import Examiner
@@ -26,8 +27,8 @@ from rlhf.train.order import stream
 from rlhf.train.update import Part, Term
 
 _CHECK_PROMPTS, _CHECK_REPLIES = 64, 128
+_FEWEST_TO_RANK_BY = 8  # prompts; with fewer, scores are too noisy to prefer earlier weights
 _SHARED_CRITIC_RATE = 1e-3
-_BUDGET_AIM = 0.92  # just below the budget, so that most checks fall within it
 
 
 class Online(TrainingStage[OnlineSettings]):
@@ -37,19 +38,18 @@ class Online(TrainingStage[OnlineSettings]):
         settings, self.steps = self.settings, self.settings.steps
         reward, judge = self.load_reward(settings), self.load_judge(settings)
         self.policy = policy = self.load_policy()
-        prompts, held_out = data.split(self.prompts(policy, settings.max_new_tokens), settings.held_out)
-        if not prompts:
-            raise UserError(f"every prompt of {settings.data} is held out: lower held_out, or add data")
+        prompts, held_out = self.split(self.prompts(policy, settings.max_new_tokens))
         reference = self.load_reference(policy)
         critic, critic_parts = self._critic(reward) if settings.choices.needs_critic else (None, [])
 
         # Half of the held-out prompts choose the weights, and the other half stay untouched for the report.
         self.check_prompts = data.split(held_out, settings.held_out / 2)[0][:_CHECK_PROMPTS]
         if not self.check_prompts and (judge or settings.kl_budget):
-            self.terminal.say("rl: too few prompts are held out to choose weights by, so the last are exported")
-        replies = min(8, _CHECK_REPLIES // max(len(self.check_prompts), 1))
+            self.terminal.say("rl: too few prompts are held out, so checks use some that are trained on")
+            self.check_prompts = prompts[:_CHECK_PROMPTS]
+        replies = min(16, _CHECK_REPLIES // max(len(self.check_prompts), 1))
         self.examiner = Examiner(reference, reward, judge, settings, replies, self.cluster)
-        self.selection = Selection(policy.weights.trainable, settings.kl_budget)
+        self.selection = Selection(policy.weights.trainable, partial(reference.pull, policy), settings.kl_budget)
 
         agent = LanguageAgent(policy, critic, settings.temperature, self.cluster)
         self.source = PromptSource(
@@ -69,7 +69,7 @@ class Online(TrainingStage[OnlineSettings]):
             self.source,
             settings.choices,
             self.updater(policy.weights.trainable, *critic_parts),
-            kl=KLControl(settings.kl_coef, settings.kl_budget and settings.kl_budget * _BUDGET_AIM, self.steps),
+            kl=KLControl(settings.kl_coef, settings.kl_budget, self.steps),
             seed=settings.seed,
             extra_terms=self._imitation(settings.sft_data) if settings.sft_data else lambda step: (),
         )
@@ -95,9 +95,7 @@ class Online(TrainingStage[OnlineSettings]):
     def _imitation(self, source: str) -> Callable[[int], Iterator[Term]]:
         settings, policy, rows = self.settings, self.policy, data.load(source)
         encoded = policy.codec.encode_demonstrations(rows.demonstrations(), self.longest(policy.trunk.context))
-        self.demonstrations = items = data.split(self.kept(encoded, "rows", rows), settings.held_out)[0]
-        if not items:
-            raise UserError(f"every prompt of {source} is held out: lower held_out, or add data")
+        self.demonstrations = items = self.split(self.kept(encoded, "rows", rows), source)[0]
 
         def terms(step: int) -> Iterator[Term]:
             span = range(step * settings.prompts_per_step, (step + 1) * settings.prompts_per_step)
@@ -107,31 +105,35 @@ class Online(TrainingStage[OnlineSettings]):
 
         return terms
 
-    def observe(self, step: int) -> dict[str, float]:
-        samples = [
-            {
-                "step": step,
-                "prompt": each.completion.prompt.content,
-                "completion": each.completion.reply,
-                "reward": each.score.total,
-            }
-            for each in self.source.latest[0][:4]
-        ]
-        self.write(lambda: self.folder.log("samples.jsonl", samples))
-        settings = self.settings
-        closing = step == self.steps and (self.selection.checks or settings.judge or settings.kl_budget)
-        return self._check(step) if self.check_prompts and (closing or step % settings.eval_every == 0) else {}
+    def samples(self) -> list[dict[str, Any]]:
+        step, shown = self.online.steps_done, [(each.completion, each.score) for each in self.source.latest[0][:4]]
+        return [{"step": step, "prompt": c.prompt.content, "completion": c.reply, "reward": s.total} for c, s in shown]
 
-    def _check(self, step: int) -> dict[str, float]:
-        """Every check uses the same random numbers, so that checks differ mostly by their weights."""
-        seeds = [(self.settings.seed, 0, index) for index in range(len(self.check_prompts))]
-        groups = [examined.samples for examined in self.examiner(self.policy, self.check_prompts, seeds)]
-        names = ("reward", "kl", "judge") if self.examiner.judge else ("reward", "kl")
-        means = {name: [finite_mean([getattr(each, name) for each in group]) for group in groups] for name in names}
-        if scores := [score for score in means.get("judge", means["reward"]) if math.isfinite(score)]:
-            error = statistics.pstdev(scores) / math.sqrt(len(scores))
-            self.selection.offer(Checked(step, statistics.fmean(scores), error, finite_mean(means["kl"])))
-        return {f"eval_{name}": finite_mean(values) for name, values in means.items()}
+    def check(self, step: int) -> dict[str, float]:
+        settings, metrics = self.settings, []
+        closing = step == self.steps and (self.selection.checks or settings.judge or settings.kl_budget)
+        if not (self.check_prompts and (closing or step % settings.eval_every == 0)):
+            return {}
+
+        def measure(shrink: float) -> Checked:
+            # Every check uses the same random numbers, so that checks differ mostly by their weights.
+            seeds = [(settings.seed, 0, index) for index in range(len(self.check_prompts))]
+            groups = [examined.samples for examined in self.examiner(self.policy, self.check_prompts, seeds)]
+            names = ("reward", "kl", "judge") if settings.judge else ("reward", "kl")
+            metrics.append(
+                {f"eval_{n}": finite_mean([getattr(s, n) for group in groups for s in group]) for n in names}
+            )
+            scores = [score for group in groups if math.isfinite(score := finite_mean([*map(self._merit, group)]))]
+            error = statistics.stdev(scores) / math.sqrt(len(scores)) if len(scores) >= _FEWEST_TO_RANK_BY else math.inf
+            return Checked(step, shrink, finite_mean(scores), error, metrics[-1]["eval_kl"])
+
+        self.selection.check(measure)
+        return metrics[0]
+
+    def _merit(self, sample: Sample) -> float:
+        return (
+            sample.reward - self.source.penalty(sample.tokens, sample.stopped) if sample.judge is None else sample.judge
+        )
 
     def extra_state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         weights = {f"chosen.{index}": weight for index, weight in enumerate(self.selection.weights)}
@@ -148,7 +150,8 @@ class Online(TrainingStage[OnlineSettings]):
             self.selection.adopt()
             chosen, scorer = self.selection.chosen, "judge" if self.examiner.judge else "reward"
             results |= {"exported_step": chosen.step, f"held_out_{scorer}": chosen.score, "held_out_kl": chosen.kl}
-            over = " (no check was within the budget)" if chosen.kl > (self.settings.kl_budget or math.inf) else ""
+            over = f", with its change scaled by {chosen.shrink:.2f} for the budget" if chosen.shrink < 1 else ""
+            over += ", which is over the budget" if chosen.kl > (self.settings.kl_budget or math.inf) else ""
             self.terminal.say(
                 f"rl: exporting step {chosen.step}: held-out {scorer} {chosen.score:.3f} at {chosen.kl:.2f} nats{over}"
             )

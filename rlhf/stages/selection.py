@@ -1,18 +1,25 @@
-"""Which of a run's weights are exported: the best on held-out prompts, within the KL budget."""
+"""Which weights a run exports: the best on held-out prompts, brought within the KL budget."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 
+_AIM = 0.96  # of the budget; the checks' KL has an error of about this much
+_MOST_SHRINKS = 3
+
 
 @dataclass(frozen=True)
 class Checked:
-    """A step's held-out score (the judge's, or else the reward's), its standard error, and the exact KL."""
+    """Held-out figures of a step's weights, after their change from the start was multiplied by `shrink`.
+
+    `score` is the judge's or else the reward's, and `error` its standard error.
+    """
 
     step: int
+    shrink: float
     score: float
     error: float
     kl: float
@@ -32,9 +39,13 @@ def choose(checks: Sequence[Checked], budget: float | None) -> Checked:
 
 @dataclass
 class Selection:
-    """Keeps a copy of the chosen weights. A new check either becomes the choice or leaves it as it was."""
+    """Keeps a copy of the chosen weights. A new check either becomes the choice or leaves it as it was.
+
+    `shrink(factor)` multiplies the policy's change from the start by a factor.
+    """
 
     parameters: Sequence[nn.Parameter]
+    shrink: Callable[[float], None]
     budget: float | None
     checks: list[Checked] = field(default_factory=list)
     weights: list[Tensor] = field(default_factory=list)
@@ -43,12 +54,36 @@ class Selection:
     def chosen(self) -> Checked:
         return choose(self.checks, self.budget)
 
-    def offer(self, check: Checked) -> None:
-        self.checks.append(check)
-        if self.chosen is check:
-            self.weights = [parameter.detach().to("cpu", copy=True) for parameter in self.parameters]
+    def check(self, measure: Callable[[float], Checked]) -> None:
+        """Measures the present weights and, if they are over the budget, points on the line back to the start."""
+        check = measure(1.0)
+        if self.budget is None or not check.kl > self.budget:
+            return self._offer(check)
+        live = self._copy()
+        try:
+            for _ in range(_MOST_SHRINKS):
+                factor = math.sqrt(_AIM * self.budget / check.kl)  # near the start, KL grows as the distance squared
+                self.shrink(factor)
+                check = measure(check.shrink * factor)
+                if check.kl <= self.budget:
+                    break
+            self._offer(check)
+        finally:
+            self._load(live)
+
+    def adopt(self) -> None:
+        self._load(self.weights)
+
+    def _offer(self, check: Checked) -> None:
+        if math.isfinite(check.score):
+            self.checks.append(check)
+            if self.chosen is check:
+                self.weights = self._copy()
+
+    def _copy(self) -> list[Tensor]:
+        return [parameter.detach().to("cpu", copy=True) for parameter in self.parameters]
 
     @torch.no_grad()
-    def adopt(self) -> None:
-        for parameter, weight in zip(self.parameters, self.weights, strict=True):
+    def _load(self, weights: Sequence[Tensor]) -> None:
+        for parameter, weight in zip(self.parameters, weights, strict=True):
             parameter.copy_(weight)

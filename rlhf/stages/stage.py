@@ -20,10 +20,12 @@ from rlhf.runtime.console import Terminal
 from rlhf.runtime.folder import RunFolder
 from rlhf.runtime.launch import Launched
 from rlhf.runtime.process import quiet_libraries
-from rlhf.runtime.storage import model_fingerprint, writing
+from rlhf.runtime.storage import fingerprint, writing
 
 S = TypeVar("S", bound=Job)
 T = TypeVar("T")
+
+_PROMPTS_A_ROUND = 32  # for each process
 
 # A job may be continued with other values of these.
 _FREE = {
@@ -45,17 +47,24 @@ class Result:
         return self.out / "model"
 
 
+def count_units(items: Sequence[object]) -> int:
+    """Rows, or for comparisons their pairs."""
+    return sum(len(item.comparison.pairs) if isinstance(item, data.EncodedComparison) else 1 for item in items)
+
+
 def start(settings: Running) -> tuple[Launched, Terminal, Compute]:
     quiet_libraries()
     torch.manual_seed(settings.seed)  # new weights are then the same on every process
-    cluster = Launched(getattr(settings, "trackers", ()), Path(getattr(settings, "out", ".")))
+    cluster = Launched(getattr(settings, "trackers", ()), Path(getattr(settings, "out", ".")).expanduser())
     terminal = Terminal(quiet=not cluster.is_main)
     budget = Budget(settings.micro_batch_tokens or (1024 if cluster.device.type == "cpu" else 8192), terminal.say)
+    asked_for_bf16 = settings.precision == "auto" and cluster.accelerator.mixed_precision == "bf16"
+    precision = "bf16" if asked_for_bf16 else settings.precision
     checkpointing = getattr(settings, "activation_checkpointing", False)
     return (
         cluster,
         terminal,
-        Compute(cluster.device, settings.precision, budget, checkpointing, settings.trust_remote_code),
+        Compute(cluster.device, precision, budget, checkpointing, settings.trust_remote_code),
     )
 
 
@@ -64,6 +73,7 @@ class Stage(Generic[S]):
 
     COMMAND: ClassVar[str]
     PRODUCT: ClassVar[str]  # the file or folder that the user is after
+    RESUMES: ClassVar[bool] = False  # a training run must go on after its reward function was mended
 
     replaces = False  # whether the results of another job in the folder may be overwritten
 
@@ -79,7 +89,8 @@ class Stage(Generic[S]):
         identity = {name: value for name, value in plain(self.settings).items() if name not in _FREE}
         for name in ("model", "reference", "reward", "judge"):
             if value := identity.get(name):
-                identity[name] = [model_fingerprint(each) for each in (value if isinstance(value, list) else [value])]
+                specs = value if isinstance(value, list) else [value]
+                identity[name] = [fingerprint(spec, with_code=not self.RESUMES) for spec in specs]
         for name in ("data", "sft_data", "text"):
             if identity.get(name):
                 rows = self.data if name == "data" else data.load(identity[name])
@@ -98,17 +109,38 @@ class Stage(Generic[S]):
         self.folder.close()
         self.cluster.end_tracking()
 
+    @property
+    def _extent(self) -> dict[str, Any]:
+        return {name: value for name, value in self.settings if name in ("steps", "epochs")}
+
+    @property
+    def is_done(self) -> bool:
+        return bool(self.finished) and self.finished["extent"] == self._extent and (self.out / self.PRODUCT).exists()
+
     def run(self) -> Result:
         """Does whatever is left to do."""
-        extent = {name: value for name, value in self.settings if name in ("steps", "epochs")}
-        if self.finished and self.finished["extent"] == extent and (self.out / self.PRODUCT).exists():
+        if self.is_done and not self._may_have_changed():
             self.terminal.say(f"{self.COMMAND}: already finished.")
             summary = self.finished["summary"]
         else:
             summary = self.work()
-            self.write(lambda: self.folder.finish({"extent": extent, "summary": summary}))
+            self.write(lambda: self.folder.finish({"extent": self._extent, "summary": summary}))
         self.terminal.say(f"{self.COMMAND}: see {self.out / self.PRODUCT}")
         return Result(self.out, summary)
+
+    def _may_have_changed(self) -> bool:
+        """Nothing tells whether a function object scores as it did, so its results are made anew."""
+        specs = [*getattr(self.settings, "reward", ()), getattr(self.settings, "judge", None)]
+        return not self.RESUMES and any(map(callable, specs))
+
+    def in_rounds(self, title: str, count: int, work: Callable[[range], Sequence[T]]) -> list[T]:
+        """One result for each of `count` prompts, a range of them at a time, with a progress bar."""
+        results: list[T] = []
+        with self.terminal.progress(title, 0, count) as advance:
+            while len(results) < count:
+                results += work(range(count)[len(results) : len(results) + _PROMPTS_A_ROUND * self.cluster.size])
+                advance(len(results), {})
+        return results
 
     def work(self) -> dict[str, Any]:
         """Loads, calls `begin` once nothing can be wrong with the input, works, and returns closing figures."""
@@ -147,8 +179,7 @@ class Stage(Generic[S]):
         """Reports every row that was dropped or shortened, and refuses to go on with none."""
         source = source or self.data
         dropped = [*source.dropped.items(), *encoded.dropped.items()]
-        kept = sum(len(i.comparison.pairs) if isinstance(i, data.EncodedComparison) else 1 for i in encoded.items)
-        parts = [f"{source.rows} rows read", f"{kept} {unit} kept"]
+        parts = [f"{source.rows} rows read", f"{count_units(encoded.items)} {unit} kept"]
         parts += [f"{encoded.shortened} shortened"] * bool(encoded.shortened)
         parts += [f"{count} dropped ({reason})" for reason, count in dropped]
         self.notes[Path(source.source).name] = line = ", ".join(parts)
@@ -182,8 +213,9 @@ class Stage(Generic[S]):
         return reward
 
 
-def perform(stage: Stage[Any]) -> Result:
+def perform(stage: Stage[Any], before: Callable[[Stage[Any]], None] = lambda stage: None) -> Result:
     with stage:
+        before(stage)
         result = stage.run()
     vars(stage).clear()
     gc.collect()  # models hold cycles, and the next stage needs their memory

@@ -13,7 +13,6 @@ from rlhf.data.turns import text_of
 from rlhf.engine import Policy, Scorer
 from rlhf.engine.policy import action_count
 from rlhf.engine.scorer import Calibration
-from rlhf.errors import UserError
 from rlhf.evaluation import ScoredPair, assess_reward_model
 from rlhf.stages.training import TrainingStage
 from rlhf.train import offline
@@ -31,9 +30,7 @@ class SupervisedStage(TrainingStage[S]):
         self, objective: Objective[Any], items: Sequence[Any], parameters: Sequence[nn.Parameter]
     ) -> SupervisedLoop[Any]:
         settings = self.settings
-        train, self.held_out = data.split(items, settings.held_out)
-        if not train:
-            raise UserError(f"every prompt of {settings.data} is held out: lower held_out, or add data")
+        train, self.held_out = self.split(items)
         if isinstance(objective, offline.Preference):
             train = [part for item in train for part in offline.divide(item, settings.batch_size)]
         epoch = steps_per_epoch([objective.size(item) for item in train], settings.batch_size)
@@ -45,22 +42,26 @@ class SupervisedStage(TrainingStage[S]):
         longest = self.longest(model.trunk.context)
         return self.kept(model.codec.encode_comparisons(self.data.comparisons(), longest, purpose=purpose), "pairs")
 
+
+class _PolicyStage(SupervisedStage[S]):
+    policy: Policy
+
     def trained_items(self) -> Iterator[Any]:
         for step in range(min(self.steps, self.supervised.steps_per_epoch)):
             yield from self.supervised.batch(step)
 
-    def conclude(self, policy: Policy) -> dict[str, Any]:
+    def export(self) -> dict[str, Any]:
         results: dict[str, Any] = {"steps": self.steps}
         if self.held_out:
             measured = self.supervised.measure(self.held_out[:_MOST_HELD_OUT])
             figures = {name: measured[name] for name in ("loss", "accuracy") if name in measured}
             results |= {f"held_out_{name}": value for name, value in figures.items()}
             self.terminal.say(f"{self.COMMAND}: held-out " + ", ".join(f"{k} {v:.3f}" for k, v in figures.items()))
-        self.export_policy(policy, self.trained_items(), results)
+        self.export_policy(self.policy, self.trained_items(), results)
         return results
 
 
-class SFT(SupervisedStage[SFTSettings]):
+class SFT(_PolicyStage[SFTSettings]):
     COMMAND = "sft"
 
     def build(self) -> SupervisedLoop[Any]:
@@ -71,11 +72,8 @@ class SFT(SupervisedStage[SFTSettings]):
         )
         return self.make_loop(offline.Imitation(policy, self.cluster), items, policy.weights.trainable)
 
-    def export(self) -> dict[str, Any]:
-        return self.conclude(self.policy)
 
-
-class DPO(SupervisedStage[DPOSettings]):
+class DPO(_PolicyStage[DPOSettings]):
     COMMAND = "dpo"
 
     def build(self) -> SupervisedLoop[Any]:
@@ -83,9 +81,6 @@ class DPO(SupervisedStage[DPOSettings]):
         scores = offline.implicit_rewards(policy, self.load_reference(policy), self.settings.kl_coef)
         objective = offline.Preference(scores, policy.trunk, self.cluster)
         return self.make_loop(objective, self.comparisons(policy, "policy"), policy.weights.trainable)
-
-    def export(self) -> dict[str, Any]:
-        return self.conclude(self.policy)
 
 
 class RewardTraining(SupervisedStage[RewardSettings]):

@@ -7,19 +7,22 @@ from typing import Any, Protocol, TypeVar
 
 from torch import Tensor, nn
 
+from rlhf import data
 from rlhf.config.schema import Training
 from rlhf.config.validation import plain
 from rlhf.engine import Policy, Reference
+from rlhf.engine.loading import adapter_base
 from rlhf.errors import Interrupted, UserError
-from rlhf.runtime.checkpoints import Checkpoint, load_checkpoint, save_checkpoint, saved_checkpoints
+from rlhf.runtime.checkpoints import Checkpoint, newest_checkpoint, save_checkpoint
 from rlhf.runtime.process import deferred_signals
 from rlhf.runtime.storage import replacing
 from rlhf.stages.card import model_card
 from rlhf.stages.lineage import record_seen
-from rlhf.stages.stage import Stage
+from rlhf.stages.stage import Stage, count_units
 from rlhf.train.update import Part, Updater, constant, linear_decay
 
 S = TypeVar("S", bound=Training)
+T = TypeVar("T")
 
 Callback = Callable[[Mapping[str, float]], object]
 """Called on every process with each step's metrics."""
@@ -40,6 +43,7 @@ class TrainingStage(Stage[S]):
     """`run` trains to the end and exports. Before that, `step` may be called by hand any number of times."""
 
     PRODUCT = "model"
+    RESUMES = True
 
     def __init__(self, settings: S, callbacks: Sequence[Callback] = ()) -> None:
         super().__init__(settings)
@@ -56,7 +60,11 @@ class TrainingStage(Stage[S]):
         """Writes the trained model, and returns the closing figures."""
         raise NotImplementedError
 
-    def observe(self, step: int) -> dict[str, float]:
+    def samples(self) -> list[dict[str, Any]]:
+        """Lines for samples.jsonl about the step just taken."""
+        return []
+
+    def check(self, step: int) -> dict[str, float]:
         """Further metrics after a step, whose time is not counted as the step's."""
         return {}
 
@@ -83,7 +91,7 @@ class TrainingStage(Stage[S]):
                 if received := self.cluster.gather(list(signals)):
                     self.save()
                     raise Interrupted(f"Saved step {loop.steps_done}. The same command resumes.", received[0])
-        self.save()
+            self.save()
         if skipped := loop.updater.skipped:
             self.terminal.say(f"{self.COMMAND}: {skipped} updates were skipped, as the loss or gradient was not finite")
         return self.export()
@@ -93,33 +101,39 @@ class TrainingStage(Stage[S]):
         loop, started = self.loop, time.perf_counter()
         if loop.steps_done >= self.steps:
             raise UserError(f"all {self.steps} steps are done: give the run more steps")
+        applied = loop.updater.applied
         try:
             figures = loop.step()
         except UserError as error:
-            self.save()
-            saved = f"\nStep {loop.steps_done} is saved, and the same command resumes." if loop.steps_done else ""
+            if loop.updater.applied == applied:  # half a step is no state to resume from
+                self.save()
+            saved = f"\nStep {self._saved_step} is saved, and the same command resumes." if self._saved_step else ""
             raise UserError(f"{error}{saved}") from error
         metrics = {"step": loop.steps_done, "step_seconds": time.perf_counter() - started, **figures}
         metrics["learning_rate"] = self.settings.learning_rate * loop.updater.schedule(loop.steps_done - 1)
         if loop.updater.skipped:
             metrics["skipped_updates"] = loop.updater.skipped
-        try:
-            metrics |= self.observe(loop.steps_done)
-        except UserError:
-            self._record(metrics, save=True)
-            raise
-        self._record(metrics, save=loop.steps_done % self.settings.save_every == 0)
+        self.write(lambda: self.folder.log("samples.jsonl", self.samples()))
+        metrics = self._conclude(metrics)
         for callback in self.callbacks:
             callback(metrics)
         return metrics
 
-    def _record(self, metrics: Mapping[str, float], *, save: bool) -> None:
+    def _conclude(self, metrics: dict[str, float]) -> dict[str, float]:
+        """Checks and logs a step. If the check fails, the step is saved with the check still owed."""
+        step = self.loop.steps_done
+        try:
+            metrics = metrics | self.check(step)
+        except UserError:
+            self.save(unconcluded=metrics)
+            raise
         self.write(lambda: self.folder.log("metrics.jsonl", [metrics]))
-        self.cluster.track(self.loop.steps_done, metrics)
-        if save:
+        self.cluster.track(step, metrics)
+        if step % self.settings.save_every == 0:
             self.save()
+        return metrics
 
-    def save(self) -> None:
+    def save(self, unconcluded: Mapping[str, float] | None = None) -> None:
         loop = self.loop
         if loop.steps_done == self._saved_step:
             return
@@ -128,20 +142,20 @@ class TrainingStage(Stage[S]):
             tensors, extra = self.extra_state()
             tensors = {f"extra/{name}": tensor for name, tensor in tensors.items()} | loop.updater.tensors()
             state = {"loop": loop.counters(), "skipped": loop.updater.skipped, "logs": self.folder.log_sizes()}
-            checkpoint = Checkpoint(loop.steps_done, tensors, state | {"extra": extra})
+            checkpoint = Checkpoint(loop.steps_done, tensors, state | {"extra": extra, "unconcluded": unconcluded})
             save_checkpoint(self.out / "checkpoints", checkpoint, self.settings.keep_checkpoints)
 
         self.write(write)
         self._saved_step = loop.steps_done
 
     def _resume(self, loop: Loop) -> None:
-        """The main process reads the checkpoint and hands it round, so machines need no shared disk."""
-        newest = self.cluster.on_main(lambda: [*map(load_checkpoint, saved_checkpoints(self.out / "checkpoints")[-1:])])
-        logs = {}
-        for checkpoint in newest:
+        checkpoint = newest_checkpoint(self.out / "checkpoints", self.cluster)
+        if checkpoint is None and self.finished:
+            raise UserError(f"{self.out} holds a finished run with no checkpoint to go on from: choose another --out")
+        if checkpoint is not None:
             if checkpoint.step > self.steps:
                 raise UserError(f"{self.out} is already at step {checkpoint.step}, past the {self.steps} asked for")
-            tensors, logs = dict(checkpoint.tensors), checkpoint.state["logs"]
+            tensors = dict(checkpoint.tensors)
             extra = {name.removeprefix("extra/"): tensors.pop(name) for name in list(tensors) if "/" in name}
             loop.updater.restore(tensors)
             loop.updater.skipped, self._saved_step = checkpoint.state["skipped"], checkpoint.step
@@ -150,8 +164,19 @@ class TrainingStage(Stage[S]):
             self.terminal.say(f"{self.COMMAND}: resuming after step {checkpoint.step}")
         self.finished = None
         self.begin()
-        self.write(lambda: self.folder.rewind_logs(logs))
+        self.write(lambda: self.folder.rewind_logs(checkpoint.state["logs"] if checkpoint else {}))
         self.cluster.start_tracking(plain(self.settings))
+        if checkpoint and checkpoint.state["unconcluded"]:
+            self._conclude(checkpoint.state["unconcluded"])
+
+    def split(self, items: Sequence[T], source: str | None = None) -> tuple[list[T], list[T]]:
+        """What to train on, and what is held out."""
+        train, held_out = data.split(items, self.settings.held_out)
+        if not train:
+            raise UserError(f"every prompt of {source or self.settings.data} is held out: lower held_out, or add data")
+        if held_out:
+            self.terminal.say(f"{self.COMMAND}: training on {count_units(train)}, holding out {count_units(held_out)}")
+        return train, held_out
 
     def updater(self, parameters: Sequence[nn.Parameter], *others: Part) -> Updater:
         return Updater(
@@ -187,7 +212,8 @@ class TrainingStage(Stage[S]):
     def export_policy(self, policy: Policy, seen: Iterable[object], results: Mapping[str, Any]) -> None:
         def write_rest() -> None:
             record_seen(self.out, self.settings.model, seen)
-            if self.settings.lora_rank:
+            # An adapter on top of another would name the first one's base, and load as a different model.
+            if self.settings.lora_rank and not adapter_base(self.settings.model):
                 with replacing(self.out / "adapter") as folder:
                     policy.weights.save_adapter(folder)
                     policy.codec.save(folder)

@@ -4,6 +4,12 @@ import math
 from dataclasses import dataclass, replace
 from typing import Self
 
+# Under Adam's momentum the KL answers about ten steps late, and higher gains than these make it swing.
+_PROPORTIONAL = 1.0
+_INTEGRAL, _MOST_INTEGRAL_A_STEP = 7.0, 0.04  # the first is over a whole run
+_SMOOTHING = 0.3
+_RAMP_SHARE = 0.25
+
 
 @dataclass(frozen=True)
 class KLControl:
@@ -16,20 +22,15 @@ class KLControl:
     coef: float = 0.0
     budget: float | None = None
     steps: int = 1
+    ramp: float = 0.0  # the target, as a share of the budget
     error: float = 0.0  # smoothed, as a share of the budget
 
-    def after(self, step: int, kl: float) -> Self:
-        """The control for the next step, given the KL in nats a reply that `step` measured."""
+    def after(self, kl: float) -> Self:
+        """The control for the next step, given the KL in nats a reply that this one measured."""
         if self.budget is None or not math.isfinite(kl):
             return self
-        target = self.budget * min(1.0, (step + 1) / (_RAMP_SHARE * self.steps))
-        measured = max(-1.0, min(1.0, (kl - target) / self.budget))
+        ramp = min(1.0, self.ramp + 1 / (_RAMP_SHARE * self.steps))
+        measured = max(-1.0, min(2.0, kl / self.budget - ramp))
         error = self.error + _SMOOTHING * (measured - self.error)
-        change = _PROPORTIONAL * (error - self.error) + min(0.3, _INTEGRAL / self.steps) * error
-        return replace(self, coef=self.coef * math.exp(change), error=error)
-
-
-_RAMP_SHARE = 0.25
-_SMOOTHING = 0.3
-_PROPORTIONAL = 1.5
-_INTEGRAL = 20.0  # over a whole run
+        change = _PROPORTIONAL * (error - self.error) + min(_MOST_INTEGRAL_A_STEP, _INTEGRAL / self.steps) * error
+        return replace(self, coef=self.coef * math.exp(change), ramp=ramp, error=error)

@@ -140,14 +140,14 @@ class PromptSource:
         played = defaultdict(list)
         for row, (each, group) in enumerate(zip(answers, np.repeat(list(prompts), count).tolist(), strict=True)):
             rewards = torch.zeros_like(each.reply.logprobs)
-            rewards[-1] = scores[row].total - self._penalty(each.reply)
+            rewards[-1] = scores[row].total - self.penalty(len(each.reply.ids), each.reply.stopped)
             episode = Episode(each.transcript, group, each.reply.logprobs, references[row], values[row], rewards)
             played[group].append(Played(episode, each.completion, scores[row], each.reply.stopped))
         return list(played.values())
 
-    def _penalty(self, reply: Reply) -> float:
-        overlong = max(0.0, 1 - (1 - len(reply.ids) / self.horizon) / _OVERLONG_SHARE)
-        return self.overlong_penalty * overlong + self.no_stop_penalty * (not reply.stopped)
+    def penalty(self, tokens: int, stopped: bool) -> float:
+        overlong = max(0.0, 1 - (1 - tokens / self.horizon) / _OVERLONG_SHARE)
+        return self.overlong_penalty * overlong + self.no_stop_penalty * (not stopped)
 
     @contextmanager
     def _timed(self, phase: str) -> Iterator[None]:

@@ -53,8 +53,9 @@ class OnlineLoop(Generic[Trace]):
                 explained = masked.explained_variance(batch.values, credit.value_targets, batch.mask)
                 metrics["explained_variance"] = explained.item()
             metrics |= {"kl_coef": self.kl.coef, "update_seconds": time.perf_counter() - started}
-            self.kl = self.kl.after(self.steps_done, metrics["kl"])
+            self.kl = self.kl.after(metrics["kl"])
         self.steps_done += 1
+        self.draws += int(metrics.get("draws", 1))
         return metrics
 
     def _collect(self) -> tuple[list[Episode[Trace]], dict[str, float]]:
@@ -63,8 +64,7 @@ class OnlineLoop(Generic[Trace]):
         groups, draws = _scored_groups(rollout.episodes), 1
         if not groups:
             raise UserError(f"no reply of step {self.steps_done + 1} got a reward: each was None or NaN")
-        scores = [episode.rewards.sum().item() for group in groups for episode in group]
-        metrics = {"reward": statistics.fmean(scores), "unscored": len(rollout.episodes) - len(scores)}
+        metrics = rollout.metrics | {"unscored": len(rollout.episodes) - sum(map(len, groups))}
         if any(len(group) > 1 for group in groups):
             metrics["equal_groups"] = 1 - len(self._varied(groups)) / len(groups)
 
@@ -74,9 +74,8 @@ class OnlineLoop(Generic[Trace]):
                 groups += self._varied(_scored_groups(self.source.collect(self.draws + draws).episodes))
                 draws += 1
             groups, metrics["draws"] = groups[:wanted], draws
-        self.draws += draws
         episodes = [replace(episode, group=number) for number, group in enumerate(groups) for episode in group]
-        return episodes, metrics | rollout.metrics
+        return episodes, metrics
 
     def _varied(self, groups: list[list[Episode[Trace]]]) -> list[list[Episode[Trace]]]:
         """The groups in which some episode did better than another."""
@@ -133,11 +132,11 @@ class OnlineLoop(Generic[Trace]):
 
     def counters(self) -> dict[str, float]:
         """With the updater's tensors, all that a resume needs: every random choice is a function of these."""
-        return {"draws": self.draws, "kl_coef": self.kl.coef, "kl_error": self.kl.error}
+        return {"draws": self.draws, "kl_coef": self.kl.coef, "kl_ramp": self.kl.ramp, "kl_error": self.kl.error}
 
     def restore(self, steps_done: int, counters: dict[str, float]) -> None:
         self.steps_done, self.draws = steps_done, int(counters["draws"])
-        self.kl = replace(self.kl, coef=counters["kl_coef"], error=counters["kl_error"])
+        self.kl = replace(self.kl, coef=counters["kl_coef"], ramp=counters["kl_ramp"], error=counters["kl_error"])
 
 
 def _scored_groups(episodes: Sequence[Episode[Trace]]) -> list[list[Episode[Trace]]]:

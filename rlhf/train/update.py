@@ -74,7 +74,7 @@ class Updater:
         self.cluster = cluster or Cluster()
         self.parameters = [parameter for part in parts for parameter in part.parameters]
         self.optimizer = torch.optim.Adam([{"params": part.parameters} for part in parts], fused=True)
-        self.skipped = self._skipped_in_a_row = 0
+        self.applied = self.skipped = self._skipped_in_a_row = 0
 
     def accumulate(self, terms: Callable[[], Iterable[Term]]) -> dict[str, float]:
         """Leaves the global gradient in the parameters. Returns the global sums, with the `loss`."""
@@ -103,14 +103,14 @@ class Updater:
             self.optimizer.step()
             # The fused step does not mark the weights as changed, and the engine's copies rely on that mark.
             torch.autograd.graph.increment_version(self.parameters)
-            self._skipped_in_a_row = 0
+            self.applied, self._skipped_in_a_row = self.applied + 1, 0
         else:
             self.skipped += 1
             self._skipped_in_a_row += 1
             if self._skipped_in_a_row >= _SKIPS_IN_A_ROW:
                 raise UserError(
                     f"the loss or gradient was not finite {_SKIPS_IN_A_ROW} times in a row, and none reached "
-                    "the weights: lower learning_rate, or set precision to fp32"
+                    "the weights: set precision to fp32, or start again in another --out with a lower learning_rate"
                 )
         self.optimizer.zero_grad()
         return float(norms[0])

@@ -34,7 +34,7 @@ def test_every_shipped_recipe_passes_its_checks_and_can_be_copied_out(name, tmp_
         {"sft_coef": 1},
         {"judge_label": "x"},
         {"kl_coef": 0, "kl_budget": 2},
-        {"held_out": 0, "judge": "j"},
+        {"held_out": 0, "eval_every": 5},
     ],
 )
 def test_a_setting_that_would_change_nothing_is_refused(setting):

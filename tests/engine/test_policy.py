@@ -168,3 +168,24 @@ def test_the_probe_catches_a_window_that_the_config_misreports(model):
 def test_a_model_that_is_not_a_language_model_is_refused(model, family, options):
     with pytest.raises(UserError, match="not a causal language model"):
         Policy.load(model(family, **options), tiny.compute())
+
+
+@pytest.mark.parametrize("lora_rank", [0, 4])
+def test_updates_far_below_a_bf16_step_still_reach_the_forward_pass(model, lora_rank, tmp_path):
+    tiny.stock(model(hidden_size=128, intermediate_size=512)).bfloat16().save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    policy = Policy.load(str(tmp_path), tiny.compute(precision="bf16"), lora_rank=lora_rank)
+    layer, identity = policy.trunk.projections[-1], torch.eye(512, device=tiny.DEVICE)
+    with torch.no_grad():
+        before = layer(identity).T.float()
+        tiny.disturb(layer.factors[1:] or [layer.base.weight], 3e-4 if lora_rank else 3e-5)
+        change = (layer.merged() if lora_rank else layer.base.weight) - before
+        seen = layer(identity).T.float() - before
+    assert float((seen * change).sum() / change.square().sum()) == pytest.approx(1, abs=0.1)
+
+
+def test_sampling_defaults_that_transformers_will_not_save_do_not_stop_the_export(tmp_path):
+    tiny.save(tmp_path / "odd")
+    (tmp_path / "odd" / "generation_config.json").write_text('{"eos_token_id": 5, "temperature": 0.9, "top_p": 0.6}')
+    Policy.load(str(tmp_path / "odd"), tiny.compute(), lora_rank=2).save(tmp_path / "out")
+    assert tiny.stock(tmp_path / "out").generation_config.eos_token_id == [0, 5]

@@ -32,6 +32,7 @@ def test_a_missing_head_is_an_error_and_never_a_random_one(model, family):
         Scorer.load(model(family), tiny.compute())
 
 
-def test_an_encoder_in_bf16_still_scores_in_fp32(model):
-    scores = Scorer.load(model("bert", labels=["score"]), tiny.compute(precision="bf16")).logits(SEQUENCES)
+@pytest.mark.parametrize("family", ["bert", "mpnet", "llama"])
+def test_a_model_in_bf16_still_scores_in_fp32(model, family):
+    scores = Scorer.load(model(family, labels=["score"]), tiny.compute(precision="bf16")).logits(SEQUENCES)
     assert not torch.equal(scores, scores.bfloat16().float())

@@ -1,3 +1,4 @@
+import asyncio
 import math
 import shutil
 
@@ -40,11 +41,14 @@ def test_a_function_gets_trls_arguments_and_cannot_edit_the_data():
     assert CHAT.content
 
 
-def test_async_functions_and_tensors_work():
+def test_async_functions_share_one_event_loop_and_may_return_tensors():
+    loops = set()
+
     async def slow(completions):
+        loops.add(asyncio.get_running_loop())
         return torch.tensor([len(each) for each in completions])
 
-    assert totals([slow]) == [5, 4]
+    assert totals([slow]) == totals([slow]) == [5, 4] and len(loops) == 1
 
 
 def test_trls_ready_functions_work_unchanged():

@@ -142,12 +142,7 @@ def test_held_out_prompts_are_never_trained_on_and_half_stay_unseen(rl, tmp_path
 
 
 def test_the_choice_is_the_latest_good_check_within_the_budget():
-    checks = [
-        Checked(1, 0.5, 0.02, 1.0),
-        Checked(2, 0.8, 0.02, 2.0),
-        Checked(3, 0.79, 0.02, 3.0),
-        Checked(4, 0.6, 0.02, 4.0),
-    ]
+    checks = [Checked(step, 1.0, score, 0.02, step) for step, score in enumerate([0.5, 0.8, 0.79, 0.6], 1)]
     assert [choose(checks, budget).step for budget in (None, 2.5, 1.5, 0.5)] == [3, 2, 1, 1]
 
 
@@ -157,8 +152,8 @@ def test_the_weights_that_the_judge_liked_best_are_exported(rl, tmp_path):
     def judge(prompts):
         return [next(opinions)] * len(prompts)
 
-    result = rlhf.grpo(**rl, judge=judge, eval_every=1, schedule="constant", out=tmp_path / "judged")
-    rlhf.grpo(**rl | {"steps": 2}, schedule="constant", out=tmp_path / "two")
+    result = rlhf.grpo(**rl, judge=judge, held_out=0.4, eval_every=1, schedule="constant", out=tmp_path / "judged")
+    rlhf.grpo(**rl | {"steps": 2}, held_out=0.4, schedule="constant", out=tmp_path / "two")
     assert result.summary["exported_step"] == 2
     torch.testing.assert_close(tiny.weights(result.out), tiny.weights(tmp_path / "two"), atol=0, rtol=0)
 
@@ -208,3 +203,17 @@ def test_every_setting_changes_something(rl, files, tmp_path):
         rlhf.ppo(**rl | change, out=tmp_path / str(number))
         outcome = repr(tiny.metrics(tmp_path / str(number)))
         assert outcomes.setdefault(outcome, change) == change
+
+
+@pytest.mark.parametrize("lora_rank", [0, 4])
+def test_weights_that_overshoot_the_budget_are_exported_within_it(rl, lora_rank, tmp_path):
+    settings = rl | {"lora_rank": lora_rank, "learning_rate": 0.02 if lora_rank else 0.004, "held_out": 0.4}
+    result = rlhf.grpo(**settings, kl_budget=0.1, eval_every=1, out=tmp_path / "rl")
+    assert tiny.metrics(result.out)[-1]["eval_kl"] > 0.3
+    shared = {name: rl[name] for name in ("reward", "data", "max_new_tokens")}
+    report = rlhf.evaluate(**shared, model=result.model, reference=rl["model"], out=tmp_path / "eval")
+    assert report.summary["kl"]["value"] == pytest.approx(0.1, rel=0.2)
+    rlhf.grpo(**settings, kl_budget=0.1, eval_every=3, out=tmp_path / "rare")  # a check leaves training as it was
+    assert [row["grad_norm"] for row in tiny.metrics(tmp_path / "rare")] == [
+        r["grad_norm"] for r in tiny.metrics(result.out)
+    ]

@@ -48,7 +48,7 @@ def cases(jobs, rl, files, tmp_path_factory):
         made[f"{name}-idle"] = (name, made[name][1] | {"batch_size": 1})
     made["ppo-idle"] = ("ppo", made["ppo"][1] | {"prompts_per_step": 1, "samples_per_prompt": 1, "critic": "separate"})
     made["grpo-lone"] = ("grpo", made["grpo"][1] | {"data": lone, "held_out": 0, "prompts_per_step": 2})
-    made["long"] = ("ppo", rl | {"minibatches": 2, "kl_budget": 1.0, "eval_every": 2, "schedule": "constant"})
+    made["long"] = ("ppo", rl | {"minibatches": 2, "eval_every": 2, "schedule": "constant"})
     shared = {name: rl[name] for name in ("model", "reward", "data", "max_new_tokens")} | {"max_prompts": 7}
     made["eval"] = ("evaluate", shared | {"reference": jobs["sft"]["model"], "text": files["demonstrations"]})
     made["pairs"] = ("pairs", shared)
@@ -59,6 +59,8 @@ def cases(jobs, rl, files, tmp_path_factory):
 def on_two(cases, tmp_path_factory):
     folder = tmp_path_factory.mktemp("two")
     work = [(command, settings | {"out": str(folder / name)}) for name, (command, settings) in cases.items()]
+    command, settings = cases["long"]
+    work += [(command, settings | {"out": str(folder / "grown"), "steps": steps}) for steps in (2, 3)]
     (folder / "jobs.json").write_text(json.dumps(work))
     assert launch("gpus", Path(__file__).with_name("worker.py"), folder / "jobs.json").wait(300) == 0
     return folder
@@ -111,12 +113,16 @@ def test_evaluation_and_pairs_are_the_same_on_two_processes(cases, on_two, tmp_p
     )
 
 
+def test_a_run_resumes_exactly_on_two_processes(on_two):
+    torch.testing.assert_close(*(torch.load(on_two / name / "rank1.pt") for name in ("grown", "long")), atol=0, rtol=0)
+
+
 def test_a_run_saved_on_two_processes_resumes_on_one(cases, on_two, tmp_path):
     first_part = learning(on_two / "long")
     resumed, whole = (learning(on_one(cases, "long", out, steps=5)) for out in (on_two / "long", tmp_path))
     assert resumed[:3] == first_part
-    assert [row["reward"] for row in resumed][:2] == pytest.approx([row["reward"] for row in whole][:2])
-    assert [row["step"] for row in resumed] == [1, 2, 3, 4, 5] and abs(resumed[3]["kl"]) > 1e-3
+    assert len(resumed) == 5
+    assert_alike([row for row in resumed if row["step"] != 3], [row for row in whole if row["step"] != 3])
 
 
 def test_the_script_runs_as_two_machines_that_share_no_folder(rl, tmp_path):

@@ -16,6 +16,7 @@ import rlhf
 from rlhf.engine import Policy
 from rlhf.errors import Interrupted, UserError
 from rlhf.runtime import checkpoints
+from rlhf.train.update import Updater
 from tests import tiny
 
 COMMANDS = ["sft", "reward", "dpo", "ppo", "grpo"]
@@ -213,3 +214,61 @@ def test_prompts_without_room_for_a_reply_are_dealt_with_before_training(rl, mod
     assert "1 prompts kept, 1 dropped (too long)" in capsys.readouterr().out
     with pytest.raises(UserError, match="no room for a prompt"):
         rlhf.grpo(**settings | {"max_new_tokens": 32}, out=tmp_path / "not")
+
+
+def test_a_finished_model_outlives_its_deleted_checkpoints(rl, tmp_path):
+    rlhf.grpo(**rl, out=tmp_path)
+    shutil.rmtree(tmp_path / "checkpoints")
+    with pytest.raises(UserError, match="no checkpoint to go on from"):
+        rlhf.grpo(**rl | {"steps": 1}, out=tmp_path)
+    assert len(tiny.metrics(tmp_path)) == 3
+
+
+def test_a_check_that_failed_is_made_on_resume(rl, tmp_path):
+    calls = []
+
+    def judge(completion_ids):
+        calls.append(1)
+        return [len(ids) / (len(calls) != 1) for ids in completion_ids]
+
+    with pytest.raises(UserError, match="ZeroDivisionError"):
+        rlhf.grpo(**rl, judge=judge, out=tmp_path / "broken")
+    results = [rlhf.grpo(**rl, judge=judge, out=tmp_path / name) for name in ("broken", "whole")]
+    assert results[0].summary == results[1].summary and "held_out_judge" in results[0].summary
+    assert tiny.metrics(tmp_path / "broken") == tiny.metrics(tmp_path / "whole")
+
+
+def test_a_step_that_fails_between_its_updates_is_not_saved(rl, tmp_path, monkeypatch):
+    accumulate, calls = Updater.accumulate, []
+
+    def fail_once(self, terms):
+        calls.append(1)
+        if len(calls) == 4:  # the second epoch of the second step
+            raise UserError("out of GPU memory")
+        return accumulate(self, terms)
+
+    monkeypatch.setattr(Updater, "accumulate", fail_once)
+    with pytest.raises(UserError, match="out of GPU memory"):
+        rlhf.ppo(**rl, out=tmp_path / "broken")
+    for name in ("broken", "whole"):
+        rlhf.ppo(**rl, out=tmp_path / name)
+    tiny.assert_identical(tmp_path / "broken", tmp_path / "whole")
+
+
+def test_another_algorithm_on_a_saved_config_takes_effect(rl, tmp_path):
+    rlhf.grpo(**rl, out=tmp_path / "first")
+    rlhf.grpo(tmp_path / "first" / "config.yaml", algorithm="gspo", out=tmp_path / "second")
+    rlhf.grpo(**rl, algorithm="gspo", out=tmp_path / "direct")
+    tiny.assert_identical(tmp_path / "second", tmp_path / "direct")
+
+
+def test_scores_of_a_changed_reward_are_never_the_old_ones(files, tmp_path):
+    def score(reward, out):
+        return rlhf.score(reward=reward, data=files["demonstrations"], out=tmp_path / out).summary["mean_score"]
+
+    assert [score(lambda prompts, value=value: [value] * len(prompts), "object") for value in (1, 2)] == [1, 2]
+    (tmp_path / "r.py").write_text("def f(prompts): return [1] * len(prompts)")
+    assert score(f"{tmp_path}/r.py:f", "file") == 1
+    (tmp_path / "r.py").write_text("def f(prompts): return [22] * len(prompts)")
+    with pytest.raises(UserError, match="reward: was"):
+        score(f"{tmp_path}/r.py:f", "file")

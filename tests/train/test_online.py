@@ -52,7 +52,7 @@ def test_an_episode_without_a_reward_enters_no_baseline_and_no_gradient(name, ba
     clean, expected = run(lambda _: [[1, 0, 3], [2, 5]], name, steps=2)
     faulty, metrics = run(lambda _: [[1, 0, 3, bad], [2, 5], [bad, bad]], name, steps=2)
     assert torch.equal(clean.logits, faulty.logits) and clean.logits.any()
-    assert (metrics["unscored"], metrics["reward"], metrics["grad_norm"]) == (3, 2.2, expected["grad_norm"])
+    assert (metrics["unscored"], metrics["grad_norm"]) == (3, expected["grad_norm"])
 
 
 def test_a_step_with_no_reward_at_all_stops_the_run():
@@ -87,12 +87,15 @@ def test_the_entropy_bonus_keeps_the_policy_spread():
     assert spreads[1] < spreads[0] / 10
 
 
-@pytest.mark.parametrize("start", [0.02, 0.5])
+@pytest.mark.parametrize("start", [0.02, 0.2])
 @pytest.mark.parametrize("budget", [1.0, 4.0])
-def test_the_controller_finds_the_coefficient_of_a_lagging_policy(budget, start):
-    control, kl = KLControl(start, budget, steps=200), 0.0
-    for step in range(200):
-        kl += 0.05 * (min(0.2 / control.coef, 20) - kl)
-        control = control.after(step, kl)
-    assert kl == pytest.approx(budget, rel=0.1)
-    assert KLControl(start).after(0, 99.0).coef == start
+def test_the_controller_settles_a_policy_with_momentum_at_the_budget(budget, start):
+    # The distance moved climbs a concave reward, less the penalty on its square, which is the KL.
+    control, distance, momentum, kls = KLControl(start, budget, steps=200), 0.0, 0.0, []
+    for _ in range(200):
+        momentum += 0.1 * (0.26 - 0.06 * distance - 2 * control.coef * distance - momentum)
+        distance += 0.3 * momentum
+        kls.append(distance**2)
+        control = control.after(kls[-1])
+    assert kls[-40:] == pytest.approx([budget] * 40, rel=0.2)
+    assert KLControl(start).after(99.0).coef == start

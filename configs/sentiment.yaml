@@ -1,0 +1,16 @@
+# The most reward for 3 nats: a long, slow run in which a public classifier rewards pleased endings.
+algorithm: grpo
+model: distilbert/distilgpt2
+reward: distilbert/distilbert-base-uncased-finetuned-sst-2-english
+reward_label: POSITIVE
+data: ../data/openings.jsonl
+out: runs/sentiment
+max_new_tokens: 24
+kl_budget: 3
+steps: 180
+eval_every: 90
+prompts_per_step: 8
+samples_per_prompt: 8
+advantage_scale: none  # scaling would spend KL on openings that are already pleased
+lora_rank: 4
+learning_rate: 7.0e-4
