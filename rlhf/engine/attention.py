@@ -13,7 +13,7 @@ NAME = "rlhf"
 KEY_MULTIPLE = 32  # the CPU's softmax takes twice as long over rows that do not fill its vectors
 
 # On the CPU, plain products beat the fused kernel, but keep a score for each key until the backward pass.
-_MOST_PLAIN_KEYS = 1024
+PLAIN_KEYS = 1024
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def attend(layer: Layer, queries: Tensor, keys: Tensor, values: Tensor, visibili
     # Heads that share keys become more queries, so that keys are never copied for each head.
     queries = queries.transpose(1, 2).reshape(rows, keys.shape[1], -1, size)
     bias = visibility.bias(layer.window, heads // keys.shape[1], queries.dtype)
-    if layer.softcap or (keys.is_cpu and (keys.shape[2] <= _MOST_PLAIN_KEYS or not keys.requires_grad)):
+    if layer.softcap or (keys.is_cpu and (keys.shape[2] <= PLAIN_KEYS or not keys.requires_grad)):
         scores = (queries * layer.scaling) @ keys.mT
         if layer.softcap:
             scores = (scores / layer.softcap).tanh() * layer.softcap

@@ -50,6 +50,8 @@ class Trunk:
             self._choose_precision(compute, expected)
         if not self.obstacle:
             self._windows = attention.sliding_windows(self.config)
+        elif self.device.type == "cpu" and self.mode.dtype == torch.bfloat16 and self.context <= attention.PLAIN_KEYS:
+            model.set_attn_implementation("eager")
         if compute.activation_checkpointing:
             for layer in self.body.modules():
                 if isinstance(layer, GradientCheckpointingLayer):
