@@ -11,7 +11,7 @@ import pytest
 from rlhf.cli import COMMANDS, parse
 from rlhf.config.chain import plan
 from rlhf.config.files import read_config
-from rlhf.config.validation import validate
+from rlhf.config.validation import overridden, validate
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
@@ -38,8 +38,9 @@ def test_commands_have_valid_settings_and_links_lead_somewhere(page, monkeypatch
     for line in re.findall(r"\brlhf (\w.*)", "".join(blocks(page, "")).replace("\\\n", "")):
         command, flags = parse(shlex.split(line, comments=True))
         file = read_config(flags.pop("config")) if "config" in flags else {}
+        kind = COMMANDS[command][1]
         named = {"algorithm": command} if command in ("ppo", "rloo") else {}
-        assert plan(file, flags) if command == "run" else validate(COMMANDS[command][1], named | file | flags)
+        assert plan(file, flags) if command == "run" else validate(kind, overridden(kind, named | file, flags))
     for target in re.findall(r"\]\((?!http)([^)#]+)", PAGES[page].read_text(encoding="utf-8")):
         assert (PAGES[page].parent / target).exists()
 

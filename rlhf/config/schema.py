@@ -147,9 +147,12 @@ class Supervised(Training):
     epochs: Size = 1
     """Passes over the data."""
     steps: Size | None = None
-    """Optimizer steps. If given, it takes the place of epochs."""
+    """Optimizer steps, in place of epochs."""
     batch_size: Size = 16
     """Rows or pairs in a step, over all processes."""
+
+    def idle(self) -> dict[str, str]:
+        return {"epochs": "steps is set"} if self.steps else {}
 
 
 class SFTSettings(Supervised):
@@ -297,6 +300,9 @@ class PairsSettings(Rewarding, Sampling, Formatting, Job):
 
 class ScoreSettings(Rewarding, Job):
     """Score the replies in a file of demonstrations or preferences."""
+
+    def idle(self) -> dict[str, str]:
+        return {"max_length": "a reward model reads as much as its context holds"}
 
 
 class InspectSettings(Formatting, Reading):

@@ -34,9 +34,11 @@ def validate(schema: type[S], values: dict[str, Any], prefix: str = "") -> S:
 
 
 def overridden(schema: type[Settings], file: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
-    """A saved config spells out what its algorithm and rank imply. A flag that changes those must win over that."""
+    """The file under the flags. A saved config spells out what its algorithm and rank imply, which flags may undo."""
     before, after = schema.implied(file), schema.implied(file | flags)
     stale = {name for name in before if before[name] != after[name] and file.get(name, ...) == before[name]}
+    if flags.keys() & {"steps", "epochs"}:  # two ways to say one thing
+        stale |= {"steps", "epochs"}
     return {name: value for name, value in file.items() if name not in stale} | flags
 
 

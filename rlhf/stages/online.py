@@ -1,7 +1,6 @@
 """`rlhf ppo`, `rlhf grpo` and `rlhf rloo`: a language model on the one online loop."""
 
 import math
-import statistics
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict
 from functools import partial
@@ -11,23 +10,21 @@ from torch import Tensor
 
 from rlhf import data
 from rlhf.config.schema import OnlineSettings
-from rlhf.engine import Scorer
+from rlhf.engine import Reference, Scorer
 from rlhf.engine.critic import Critic, SeparateCritic, SharedCritic
-from rlhf.evaluation import Sample
 from rlhf.rewards.model import ModelReward
 from rlhf.rewards.total import WeightedReward
+from rlhf.stages import checking
 from rlhf.stages.examiner import Examiner
 from rlhf.stages.selection import Checked, Selection
 from rlhf.stages.training import TrainingStage
 from rlhf.train.kl_control import KLControl
-from rlhf.train.language import LanguageAgent, PromptSource, finite_mean
+from rlhf.train.language import LanguageAgent, PromptSource
 from rlhf.train.offline import Imitation
 from rlhf.train.online import OnlineLoop
 from rlhf.train.order import stream
 from rlhf.train.update import Part, Term
 
-_CHECK_PROMPTS, _CHECK_REPLIES = 64, 128
-_FEWEST_TO_RANK_BY = 8  # prompts; with fewer, scores are too noisy to prefer earlier weights
 _SHARED_CRITIC_RATE = 1e-3
 
 
@@ -42,15 +39,6 @@ class Online(TrainingStage[OnlineSettings]):
         reference = self.load_reference(policy)
         critic, critic_parts = self._critic(reward) if settings.choices.needs_critic else (None, [])
 
-        # Half of the held-out prompts choose the weights, and the other half stay untouched for the report.
-        self.check_prompts = data.split(held_out, settings.held_out / 2)[0][:_CHECK_PROMPTS]
-        if not self.check_prompts and (judge or settings.kl_budget):
-            self.terminal.say("rl: too few prompts are held out, so checks use some that are trained on")
-            self.check_prompts = prompts[:_CHECK_PROMPTS]
-        replies = min(16, _CHECK_REPLIES // max(len(self.check_prompts), 1))
-        self.examiner = Examiner(reference, reward, judge, settings, replies, self.cluster)
-        self.selection = Selection(policy.weights.trainable, partial(reference.pull, policy), settings.kl_budget)
-
         agent = LanguageAgent(policy, critic, settings.temperature, self.cluster)
         self.source = PromptSource(
             agent,
@@ -64,6 +52,8 @@ class Online(TrainingStage[OnlineSettings]):
             no_stop_penalty=settings.no_stop_penalty,
             overlong_penalty=settings.overlong_penalty,
         )
+        self.checker = self._checker(prompts, held_out, reference, reward, judge)
+        self.selection = self.checker.selection
         self.online = OnlineLoop(
             agent,
             self.source,
@@ -74,6 +64,25 @@ class Online(TrainingStage[OnlineSettings]):
             extra_terms=self._imitation(settings.sft_data) if settings.sft_data else lambda step: (),
         )
         return self.online
+
+    def _checker(
+        self,
+        trained_on: list[data.EncodedPrompt],
+        held_out: list[data.EncodedPrompt],
+        reference: Reference,
+        reward: WeightedReward,
+        judge: WeightedReward | None,
+    ) -> checking.Checker:
+        settings, policy = self.settings, self.policy
+        # Half of the held-out prompts choose the weights, and the other half stay untouched for the report.
+        prompts = data.split(held_out, settings.held_out / 2)[0]
+        if not prompts and (judge or settings.kl_budget):
+            self.terminal.say("rl: too few prompts are held out, so checks use some that are trained on")
+            prompts = trained_on
+        prompts = prompts[: checking.MOST_PROMPTS]
+        examiner = Examiner(reference, reward, judge, settings, checking.replies_for_each(len(prompts)), self.cluster)
+        selection = Selection(policy.weights.trainable, partial(reference.pull, policy), settings.kl_budget)
+        return checking.Checker(policy, prompts, examiner, selection, self.source.penalty, settings.seed)
 
     def _critic(self, reward: WeightedReward) -> tuple[Critic, list[Part]]:
         settings, policy = self.settings, self.policy
@@ -110,30 +119,9 @@ class Online(TrainingStage[OnlineSettings]):
         return [{"step": step, "prompt": c.prompt.content, "completion": c.reply, "reward": s.total} for c, s in shown]
 
     def check(self, step: int) -> dict[str, float]:
-        settings, metrics = self.settings, []
+        settings = self.settings
         closing = step == self.steps and (self.selection.checks or settings.judge or settings.kl_budget)
-        if not (self.check_prompts and (closing or step % settings.eval_every == 0)):
-            return {}
-
-        def measure(shrink: float) -> Checked:
-            # Every check uses the same random numbers, so that checks differ mostly by their weights.
-            seeds = [(settings.seed, 0, index) for index in range(len(self.check_prompts))]
-            groups = [examined.samples for examined in self.examiner(self.policy, self.check_prompts, seeds)]
-            names = ("reward", "kl", "judge") if settings.judge else ("reward", "kl")
-            metrics.append(
-                {f"eval_{n}": finite_mean([getattr(s, n) for group in groups for s in group]) for n in names}
-            )
-            scores = [score for group in groups if math.isfinite(score := finite_mean([*map(self._merit, group)]))]
-            error = statistics.stdev(scores) / math.sqrt(len(scores)) if len(scores) >= _FEWEST_TO_RANK_BY else math.inf
-            return Checked(step, shrink, finite_mean(scores), error, metrics[-1]["eval_kl"])
-
-        self.selection.check(measure)
-        return metrics[0]
-
-    def _merit(self, sample: Sample) -> float:
-        return (
-            sample.reward - self.source.penalty(sample.tokens, sample.stopped) if sample.judge is None else sample.judge
-        )
+        return self.checker(step) if self.checker.prompts and (closing or step % settings.eval_every == 0) else {}
 
     def extra_state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         weights = {f"chosen.{index}": weight for index, weight in enumerate(self.selection.weights)}
@@ -148,13 +136,13 @@ class Online(TrainingStage[OnlineSettings]):
         seen: list[object] = [*self.source.drawn(0, self.online.draws), *getattr(self, "demonstrations", ())]
         if self.selection.checks:
             self.selection.adopt()
-            chosen, scorer = self.selection.chosen, "judge" if self.examiner.judge else "reward"
+            chosen, scorer = self.selection.chosen, "judge" if self.settings.judge else "reward"
             results |= {"exported_step": chosen.step, f"held_out_{scorer}": chosen.score, "held_out_kl": chosen.kl}
             over = f", with its change scaled by {chosen.shrink:.2f} for the budget" if chosen.shrink < 1 else ""
             over += ", which is over the budget" if chosen.kl > (self.settings.kl_budget or math.inf) else ""
             self.terminal.say(
                 f"rl: exporting step {chosen.step}: held-out {scorer} {chosen.score:.3f} at {chosen.kl:.2f} nats{over}"
             )
-            seen += self.check_prompts
+            seen += self.checker.prompts
         self.export_policy(self.policy, seen, results)
         return results

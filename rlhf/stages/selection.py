@@ -54,9 +54,8 @@ class Selection:
     def chosen(self) -> Checked:
         return choose(self.checks, self.budget)
 
-    def check(self, measure: Callable[[float], Checked]) -> None:
-        """Measures the present weights and, if they are over the budget, points on the line back to the start."""
-        check = measure(1.0)
+    def check(self, check: Checked, measure: Callable[[float], Checked]) -> None:
+        """Takes the present weights' check. If that is over the budget, measures points on the line to the start."""
         if self.budget is None or not check.kl > self.budget:
             return self._offer(check)
         live = self._copy()

@@ -5,8 +5,8 @@ import rlhf
 from rlhf.cli import COMMANDS, parse
 from rlhf.config.chain import plan
 from rlhf.config.files import read_config, recipes
-from rlhf.config.schema import OnlineSettings
-from rlhf.config.validation import plain, validate
+from rlhf.config.schema import OnlineSettings, SFTSettings
+from rlhf.config.validation import overridden, plain, validate
 from rlhf.errors import UserError
 
 BASE = {"model": "m", "reward": "r", "data": "d", "out": "o"}
@@ -81,6 +81,13 @@ def test_a_malformed_config_names_its_line(text, cause, tmp_path):
     (tmp_path / "c.yaml").write_text(text)
     with pytest.raises(UserError, match=cause):
         read_config(tmp_path / "c.yaml")
+
+
+def test_steps_and_epochs_exclude_each_other_and_a_flag_for_one_replaces_the_files_other():
+    file = {"model": "m", "data": "d", "out": "o", "epochs": 3}
+    with pytest.raises(UserError, match="epochs would have no effect"):
+        validate(SFTSettings, file | {"steps": 5})
+    assert validate(SFTSettings, overridden(SFTSettings, file, {"steps": 5})).steps == 5
 
 
 def test_in_a_chain_a_section_overrides_the_top_and_flags_override_both():

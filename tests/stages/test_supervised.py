@@ -142,3 +142,16 @@ def test_rows_that_are_too_long_are_counted_aloud(jobs, tmp_path, capsys):
     rows = tiny.read_rows(jobs["sft"]["data"])
     long = sum(len(row["prompt"] + row["completion"]) + 1 > 18 for row in rows)
     assert f"{len(rows) - long} rows kept, {long} dropped (too long)" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("command", ["sft", "reward", "dpo"])
+def test_every_setting_changes_something(jobs, command, tmp_path):
+    changes = {"seed": 1, "precision": "bf16", "format": "chat", "learning_rate": 0.02, "schedule": "constant"}
+    changes |= {"lora_rank": 2, "max_grad_norm": 1e-9, "held_out": 0.5, "max_length": 18, "batch_size": 30, "epochs": 2}
+    changes |= {"kl_coef": 0.5} if command == "dpo" else {}
+    outcomes = {}
+    for number, change in enumerate([{}, *({name: value} for name, value in changes.items())]):
+        out = getattr(rlhf, command)(
+            **jobs[command] | {"steps": None, "batch_size": 40} | change, out=tmp_path / str(number)
+        ).out
+        assert outcomes.setdefault(repr(tiny.metrics(out)), change) == change
