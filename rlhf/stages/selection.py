@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-_AIM = 0.96  # of the budget; the checks' KL has an error of about this much
-_MOST_SHRINKS = 3
+_AIM = 0.97  # of the budget; the checks' KL has an error of about this much
+_MOST_SHRINKS = 4
 
 
 @dataclass(frozen=True)
@@ -58,14 +58,15 @@ class Selection:
         """Takes the present weights' check. If that is over the budget, measures points on the line to the start."""
         if self.budget is None or not check.kl > self.budget:
             return self._offer(check)
-        live = self._copy()
+        live, power = self._copy(), 2.0  # near the start, KL grows as the distance squared
         try:
             for _ in range(_MOST_SHRINKS):
-                factor = math.sqrt(_AIM * self.budget / check.kl)  # near the start, KL grows as the distance squared
+                before, factor = check.kl, (_AIM * self.budget / check.kl) ** (1 / power)
                 self.shrink(factor)
                 check = measure(check.shrink * factor)
                 if check.kl <= self.budget:
                     break
+                power = max(0.5, math.log(check.kl / before) / math.log(factor))
             self._offer(check)
         finally:
             self._load(live)

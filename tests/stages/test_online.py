@@ -8,7 +8,7 @@ from rlhf import data
 from rlhf.algorithms import PRESETS
 from rlhf.config.schema import OnlineSettings
 from rlhf.engine import Policy
-from rlhf.stages.selection import Checked, choose
+from rlhf.stages.selection import Checked, Selection, choose
 from tests import tiny
 
 
@@ -217,3 +217,17 @@ def test_weights_that_overshoot_the_budget_are_exported_within_it(rl, lora_rank,
     assert [row["grad_norm"] for row in tiny.metrics(tmp_path / "rare")] == [
         r["grad_norm"] for r in tiny.metrics(result.out)
     ]
+
+
+@pytest.mark.parametrize("power", [0.7, 1, 2])
+def test_shrinking_lands_just_within_the_budget_however_the_kl_grows(power):
+    weight = torch.nn.Parameter(torch.ones(1), requires_grad=False)
+
+    def measure(shrink):
+        return Checked(1, shrink, 0.0, 0.0, 10 * weight.item() ** power)
+
+    selection = Selection([weight], weight.mul_, budget=3.0)
+    selection.check(measure(1.0), measure)
+    assert 2.8 < selection.chosen.kl <= 3 and weight == 1
+    selection.adopt()
+    assert weight.item() == pytest.approx(selection.chosen.shrink)
