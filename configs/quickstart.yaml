@@ -26,7 +26,6 @@ rl:
   steps: 50
   prompts_per_step: 16
   kl_budget: 3
-  kl_coef: 0.15  # where the search for the coefficient starts
 
 eval:
   judge: distilbert/distilbert-base-uncased-finetuned-sst-2-english

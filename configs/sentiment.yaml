@@ -8,9 +8,9 @@ out: runs/sentiment
 max_new_tokens: 24
 kl_budget: 3
 steps: 180
-eval_every: 90
+eval_every: 180
 prompts_per_step: 8
 samples_per_prompt: 8
 advantage_scale: none  # scaling would spend KL on openings that are already pleased
 lora_rank: 4
-learning_rate: 7.0e-4
+learning_rate: 4.0e-4

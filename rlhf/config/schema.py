@@ -193,7 +193,7 @@ class OnlineSettings(Judging, Rewarding, Sampling, Training):
     samples_per_prompt: Size = 4
     """Replies to each prompt."""
     kl_coef: NonNegative = 0.05
-    """Reward lost for each nat of KL. With kl_budget, its starting value."""
+    """Reward lost for each nat of KL. With kl_budget, the starting value: then 0 by default, which estimates it."""
     kl_budget: Positive | None = None
     """Nats a reply that the model may move. The run then finds the coefficient."""
     no_stop_penalty: NonNegative = 0.0
@@ -241,7 +241,8 @@ class OnlineSettings(Judging, Rewarding, Sampling, Training):
 
     @classmethod
     def implied(cls, given: dict[str, Any]) -> dict[str, Any]:
-        return super().implied(given) | asdict(PRESETS.get(str(given.get("algorithm")), PRESETS["grpo"]))
+        preset = asdict(PRESETS.get(str(given.get("algorithm")), PRESETS["grpo"]))
+        return super().implied(given) | preset | {"kl_coef": 0.0 if given.get("kl_budget") else 0.05}
 
     @property
     def choices(self) -> Algorithm:
@@ -255,7 +256,7 @@ class OnlineSettings(Judging, Rewarding, Sampling, Training):
                 "clip_low clip_high value_clip target_kl",
             ),
             "there is no sft_data": (not self.sft_data, "sft_coef"),
-            "kl_coef is 0": (not self.kl_coef, "kl_placement kl_budget"),
+            "kl_coef is 0": (not (self.kl_coef or self.kl_budget), "kl_placement"),
             "nothing is checked, as held_out is 0": (not (self.held_out or self.judge or self.kl_budget), "eval_every"),
         }
         found = {name: reason for reason, (holds, names) in reasons.items() if holds for name in names.split()}

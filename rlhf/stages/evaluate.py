@@ -40,7 +40,7 @@ class Evaluation(Stage[EvalSettings]):
         frozen = Reference(reference, adapter_off=False)
         self._examiner = Examiner(frozen, reward, judge, settings, settings.samples_per_prompt, self.cluster)
         names = [*map(lineage.short_name, settings.model)]
-        baseline, candidates = self._candidate(0, "reference", reference, []), []
+        baseline, candidates = self._candidate(0, lineage.short_name(settings.reference), reference, []), []
         for index, name in enumerate(settings.model):
             policy = Policy.load(name, self.compute) if index else policy
             label = names[index] if names.count(names[index]) == 1 else name

@@ -43,6 +43,14 @@ def episode_scores(batch: Batch, discount: float) -> Tensor:
     return (keep(batch.rewards, batch.mask) * discount ** torch.arange(batch.mask.shape[1])).sum(1)
 
 
+def score_spread(batch: Batch, algorithm: Algorithm) -> float:
+    """The standard deviation of what the KL cost is weighed against, after any scaling that leaves the cost out."""
+    scores = episode_scores(batch, algorithm.discount)
+    if algorithm.compares_groups:
+        scores = _by_episode(batch, torch.zeros_like(scores), algorithm)
+    return float(scores.std(correction=0))
+
+
 def _by_episode(batch: Batch, costs: Tensor, algorithm: Algorithm) -> Tensor:
     """[rows]: how each episode compares with the others of its group."""
     compare = estimators.group_centred if algorithm.estimator == "group" else estimators.leave_one_out

@@ -9,11 +9,12 @@ _PROPORTIONAL = 1.0
 _INTEGRAL, _MOST_INTEGRAL_A_STEP = 7.0, 0.04  # the first is over a whole run
 _SMOOTHING = 0.3
 _RAMP_SHARE = 0.25
+_REACHABLE = 0.6  # of the gain that an ideal policy would get for its KL; between 0.3 and 1 where it was measured
 
 
 @dataclass(frozen=True)
 class KLControl:
-    """With a budget, a proportional-integral controller on the coefficient's logarithm.
+    """With a budget, a proportional-integral controller on the coefficient's logarithm. From 0, it finds its start.
 
     The policy starts at zero KL whatever the coefficient, so the target rises to the budget over the
     first part of the run. Chasing the whole budget at once would wind the coefficient down to nothing.
@@ -25,9 +26,18 @@ class KLControl:
     ramp: float = 0.0  # the target, as a share of the budget
     error: float = 0.0  # smoothed, as a share of the budget
 
+    def started(self, spread: float) -> Self:
+        """With a first coefficient in the units of the scores, whose standard deviation is `spread`.
+
+        For Gaussian scores, the best policy under a coefficient β lies (spread / β)² / 2 nats from the reference.
+        """
+        if self.budget is None or self.coef or not spread > 0:
+            return self
+        return replace(self, coef=_REACHABLE * spread / math.sqrt(2 * self.budget))
+
     def after(self, kl: float) -> Self:
         """The control for the next step, given the KL in nats a reply that this one measured."""
-        if self.budget is None or not math.isfinite(kl):
+        if self.budget is None or not self.coef or not math.isfinite(kl):
             return self
         ramp = min(1.0, self.ramp + 1 / (_RAMP_SHARE * self.steps))
         measured = max(-1.0, min(2.0, kl / self.budget - ramp))

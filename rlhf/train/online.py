@@ -14,7 +14,7 @@ from rlhf.algorithms import Algorithm
 from rlhf.core import masked
 from rlhf.core.losses import loss_weights
 from rlhf.errors import UserError
-from rlhf.train.credit import Credit, assign_credit, episode_scores
+from rlhf.train.credit import Credit, assign_credit, episode_scores, score_spread
 from rlhf.train.episodes import Agent, Batch, Episode, Source, Trace
 from rlhf.train.kl_control import KLControl
 from rlhf.train.objective import online_term
@@ -46,6 +46,8 @@ class OnlineLoop(Generic[Trace]):
         if episodes:
             started = time.perf_counter()
             batch = Batch.of(episodes)
+            if self.kl.budget and not self.kl.coef:
+                self.kl = self.kl.started(score_spread(batch, self.algorithm))
             credit = assign_credit(batch, self.algorithm, self.kl.coef)
             metrics |= self._update([episode.trace for episode in episodes], batch, credit)
             metrics["entropy"] = -masked.mean(batch.logprobs, batch.mask).item()

@@ -33,7 +33,7 @@ def test_every_shipped_recipe_passes_its_checks_and_can_be_copied_out(name, tmp_
         {"target_kl": 0.1},
         {"sft_coef": 1},
         {"judge_label": "x"},
-        {"kl_coef": 0, "kl_budget": 2},
+        {"kl_coef": 0, "kl_placement": "k3_loss"},
         {"held_out": 0, "eval_every": 5},
     ],
 )

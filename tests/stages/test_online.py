@@ -231,3 +231,11 @@ def test_shrinking_lands_just_within_the_budget_however_the_kl_grows(power):
     assert 2.8 < selection.chosen.kl <= 3 and weight == 1
     selection.adopt()
     assert weight.item() == pytest.approx(selection.chosen.shrink)
+
+
+@pytest.mark.parametrize("algorithm", ["rloo", "reinforce++"])
+def test_under_a_budget_the_rewards_units_do_not_matter(rl, algorithm, tmp_path):
+    for weight in (1, 64):
+        train(tmp_path / str(weight), **rl, algorithm=algorithm, kl_budget=0.5, reward_weight=weight)
+    small, large = ([row["kl_coef"] for row in tiny.metrics(tmp_path / name)] for name in ("1", "64"))
+    assert large == pytest.approx([64 * coef for coef in small], rel=0.02) and small[0] > 0
