@@ -15,7 +15,7 @@ from rlhf.rewards.model import ModelReward
 
 @dataclass(frozen=True)
 class Score:
-    """`total` is NaN for a completion that cannot be compared with the others. `parts` are unweighted."""
+    """`total` is NaN for a completion that cannot be compared with the others. `parts` are a sum's, unweighted."""
 
     total: float
     parts: dict[str, float]
@@ -81,4 +81,8 @@ class WeightedReward:
                 if id(completions[row].prompt) in applies:
                     totals[row] += weight * parts[row][name]
         rows = zip(completions, totals, parts, strict=True)
-        return [Score(total if id(each.prompt) in scored else math.nan, part) for each, total, part in rows]
+        several = len(self.rewards) > 1
+        return [
+            Score(total if id(each.prompt) in scored else math.nan, part if several else {})
+            for each, total, part in rows
+        ]

@@ -117,7 +117,7 @@ class Scoring(Stage[ScoreSettings]):
 
     def _reply_rows(self, scores: list[list[Score]]) -> Iterator[dict[str, Any]]:
         for example, (score,) in zip(self.data.demonstrations(), scores, strict=True):
-            parts = {f"score/{name}": part for name, part in score.parts.items() if len(score.parts) > 1}
+            parts = {f"score/{name}": part for name, part in score.parts.items()}
             yield to_record(example) | {"score": score.total, **parts}
 
     def _pair_rows(self, scores: list[list[Score]]) -> Iterator[dict[str, Any]]:

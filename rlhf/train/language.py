@@ -112,8 +112,8 @@ class PromptSource:
             "length": finite_mean([len(each.completion.ids) for each in played]),
             "stopped": finite_mean([each.stopped for each in played]),
         }
-        if len(names := played[0].score.parts) > 1:
-            metrics |= {f"reward/{name}": finite_mean([each.score.parts[name] for each in played]) for name in names}
+        for name in played[0].score.parts:
+            metrics[f"reward/{name}"] = finite_mean([each.score.parts[name] for each in played])
         if shortened := sum(cluster.gather([self.reward.shortened - shortened])):
             metrics["shortened_for_reward"] = shortened
         return Rollout([each.episode for each in played], metrics | self._seconds)
