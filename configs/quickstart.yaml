@@ -14,7 +14,6 @@ sft:  # as many pleased endings as displeased ones
 pairs:
   data: ../data/openings.jsonl
   reward: distilbert/distilbert-base-uncased-finetuned-sst-2-english
-  reward_label: POSITIVE
   min_gap: 0.5
 
 reward:
@@ -29,5 +28,4 @@ rl:
 
 eval:
   judge: distilbert/distilbert-base-uncased-finetuned-sst-2-english
-  judge_label: POSITIVE
   max_prompts: 96

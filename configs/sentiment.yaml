@@ -2,7 +2,6 @@
 algorithm: grpo
 model: distilbert/distilgpt2
 reward: distilbert/distilbert-base-uncased-finetuned-sst-2-english
-reward_label: POSITIVE
 data: ../data/openings.jsonl
 out: runs/sentiment
 max_new_tokens: 24
