@@ -1,6 +1,7 @@
 """The `rlhf` command. Its flags are the fields of the settings."""
 
 import argparse
+import io
 import sys
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
@@ -39,6 +40,8 @@ class _Parser(argparse.ArgumentParser):
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may lack characters that data and replies hold
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         command, values = parse(sys.argv[1:] if arguments is None else arguments)
         COMMANDS[command][0](**values)

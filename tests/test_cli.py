@@ -1,5 +1,6 @@
 import io
 import json
+import os
 import subprocess
 import sys
 
@@ -122,3 +123,9 @@ def test_chat_answers_beside_the_reference_and_passes_on_no_control_codes(model,
     assert shown.count("model: ") == shown.count("reference: ") == 2
     assert ("model: Hello" in shown) != chat
     assert "\\x" in shown and not any(ord(each) < 32 and each not in "\n\t" for each in shown)
+
+
+def test_a_terminal_that_knows_only_ascii_gets_escapes_and_no_crash(tmp_path):
+    rows = tiny.write_rows(tmp_path / "d.jsonl", [{"prompt": "café", "completion": "☕"}])
+    line = [sys.executable, "-m", "rlhf", "inspect", "--data", rows]
+    assert b"caf\\xe9" in subprocess.check_output(line, env=os.environ | {"PYTHONIOENCODING": "ascii"})

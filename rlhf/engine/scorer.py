@@ -56,7 +56,9 @@ class Scorer:
         self.calibration = Calibration(**stored or {})
         # Transformers reads a decoder's score at the last token that is not the pad token. Others'
         # models were trained that way; ours are saved with a pad token that never ends a text.
-        self._ignored_ending = model.config.pad_token_id if self.is_decoder and not (stored or new) else None
+        self._ignored_ending = (
+            model.config.pad_token_id if self.is_decoder and not stored and lora_rank is None else None
+        )
 
     @classmethod
     def load(
@@ -86,7 +88,8 @@ class Scorer:
     def can_read(self, policy: Policy) -> bool:
         """Whether it gives one number at every token of the policy's own ids."""
         same_ids = self.codec.tokenizer.get_vocab() == policy.codec.tokenizer.get_vocab()
-        return self.is_decoder and self.model.config.num_labels == 1 and same_ids
+        fits = self.trunk.context >= policy.trunk.context
+        return self.is_decoder and self.model.config.num_labels == 1 and same_ids and fits
 
     def read(self, sequences: Sequence[Ids]) -> Tensor:
         """[sequences, labels] in fp32, for one micro-batch."""
