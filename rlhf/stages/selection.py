@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-_AIM = 0.97  # of the budget; the checks' KL has an error of about this much
+_AIM, _CLOSE_ENOUGH = 0.97, 0.93  # shares of the budget
 _MOST_SHRINKS = 4
 
 
@@ -57,7 +57,8 @@ class Selection:
     def check(self, check: Checked, measure: Callable[[float], Checked]) -> None:
         """Takes the present weights' check. If that is over the budget, measures points on the line to the start."""
         if self.budget is None or not check.kl > self.budget:
-            return self._offer(check)
+            self._offer(check)
+            return
         live, power = self._copy(), 2.0  # near the start, KL grows as the distance squared
         try:
             for _ in range(_MOST_SHRINKS):
@@ -65,7 +66,9 @@ class Selection:
                 self.shrink(factor)
                 check = measure(check.shrink * factor)
                 if check.kl <= self.budget:
-                    break
+                    self._offer(check)
+                    if not 0 < check.kl < _CLOSE_ENOUGH * self.budget:
+                        return
                 power = max(0.5, math.log(check.kl / before) / math.log(factor))
             self._offer(check)
         finally:
