@@ -27,7 +27,7 @@ class ReplayBuffer:
         self.capacity, self.discount, self.lookahead = capacity, discount, lookahead
         observations = np.zeros((capacity, *(space.shape or ())), space.dtype)
         actions, rewards = np.zeros(capacity, np.int64), np.zeros(capacity, np.float32)
-        self._columns = (observations, actions, rewards, rewards.copy(), observations.copy())
+        self._columns: tuple[np.ndarray, ...] = (observations, actions, rewards, rewards.copy(), observations.copy())
         self._waiting: deque[tuple[np.ndarray, int, float]] = deque()
         self._written = 0
 
