@@ -35,6 +35,7 @@ FAST = {
     "gpt_neox": _SIZES,
     "granite": _GROUPED | {"logits_scaling": 3.0, "attention_multiplier": 0.2},
     "cohere": _GROUPED | {"logit_scale": 0.5},
+    "olmo": _SIZES | {"clip_qkv": 0.5},  # writes to its projections' outputs
     "phi": _SIZES,  # its head has a bias
 }
 STOCK = {

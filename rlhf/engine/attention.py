@@ -42,30 +42,33 @@ class Visibility:
     def __init__(self, query_positions: Tensor, key_positions: Tensor, allowed: Tensor | bool = True) -> None:
         self._distances = query_positions[:, :, None] - key_positions[:, None, :]
         self._visible = (self._distances >= 0) & allowed
-        self._biases: dict[tuple[int | None, int], Tensor] = {}
+        self._biases: dict[tuple[int | None, int, int], Tensor] = {}
 
-    def bias(self, window: int | None, repeats: int, dtype: torch.dtype) -> Tensor:
-        """[rows, 1, repeats * queries, keys], to add to the scores. Layers that are alike share it."""
-        if (window, repeats) not in self._biases:
+    def bias(self, window: int | None, heads: int, repeats: int, dtype: torch.dtype) -> Tensor:
+        """[rows * heads, repeats * queries, keys], to add to the scores. Layers that are alike share it."""
+        if (window, heads, repeats) not in self._biases:
             visible = self._visible & (self._distances < window) if window else self._visible
             bias = torch.where(visible, 0.0, -1e30).to(dtype)
-            self._biases[window, repeats] = bias.repeat(1, repeats, 1)[:, None]
-        return self._biases[window, repeats]
+            self._biases[window, heads, repeats] = bias[:, None].repeat(1, heads, repeats, 1).flatten(0, 1)
+        return self._biases[window, heads, repeats]
 
 
 def attend(layer: Layer, queries: Tensor, keys: Tensor, values: Tensor, visibility: Visibility) -> Tensor:
     """Queries and result are [rows, queries, heads, size]; keys and values [rows, key heads, keys, size]."""
     rows, length, heads, size = queries.shape
     # Heads that share keys become more queries, so that keys are never copied for each head.
-    queries = queries.transpose(1, 2).reshape(rows, keys.shape[1], -1, size)
-    bias = visibility.bias(layer.window, heads // keys.shape[1], queries.dtype)
+    key_heads = keys.shape[1]
+    queries, repeats = queries.transpose(1, 2).reshape(rows * key_heads, -1, size), heads // key_heads
     if layer.softcap or (keys.is_cpu and (keys.shape[2] <= PLAIN_KEYS or not keys.requires_grad)):
-        scores = (queries * layer.scaling) @ keys.mT
+        bias, keys = visibility.bias(layer.window, key_heads, repeats, queries.dtype), keys.flatten(0, 1).mT
         if layer.softcap:
-            scores = (scores / layer.softcap).tanh() * layer.softcap
-        mixed = scores.add_(bias).softmax(-1).to(values.dtype) @ values
+            scores = (queries.bmm(keys) * (layer.scaling / layer.softcap)).tanh() * layer.softcap + bias
+        else:
+            scores = bias.baddbmm(queries, keys, alpha=layer.scaling)
+        mixed = scores.softmax(-1).to(values.dtype).bmm(values.flatten(0, 1))
     else:
-        mixed = F.scaled_dot_product_attention(queries, keys, values, bias, scale=layer.scaling)
+        bias, queries = visibility.bias(layer.window, 1, repeats, queries.dtype), queries.unflatten(0, (rows, -1))
+        mixed = F.scaled_dot_product_attention(queries, keys, values, bias[:, None], scale=layer.scaling)
     return mixed.reshape(rows, heads, length, -1).transpose(1, 2)
 
 

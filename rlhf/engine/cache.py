@@ -11,9 +11,16 @@ from rlhf.data.examples import Ids
 from rlhf.engine.attention import KEY_MULTIPLE, Layer, Visibility, attend
 from rlhf.engine.packing import Pack
 
-LANE_WIDTH = 8  # a row computes scores for its whole lane, so wider lanes would waste more than they share
 _STEPS_AHEAD = 16
 _PROMPT, _EMPTY = -1, -2
+
+
+def lane_width(prompt: int, horizon: int) -> int:
+    """Rows in a lane. Each computes scores for the whole lane, so a wide one pays only for a long prompt.
+
+    Reading a column costs about as much as four rows' scores for it, and replies average half the horizon.
+    """
+    return min((1, 2, 4, 8), key=lambda width: (4 + width) * (prompt / width + horizon / 2))
 
 
 class Prefill(Pack):
@@ -35,7 +42,7 @@ class LaneCache:
     and `owners` says whose it is. Room is made some steps ahead, and finished rows' columns go then.
     """
 
-    def __init__(self, prefills: Sequence[Prefill], prompt_of_row: Sequence[int]) -> None:
+    def __init__(self, prefills: Sequence[Prefill], prompt_of_row: Sequence[int], width: int) -> None:
         """`prompt_of_row` counts through the sequences of all the prefills."""
         self.dtype, self._device = prefills[0].dtype, prefills[0].tokens.device
         paths, offset = [], 0
@@ -46,9 +53,7 @@ class LaneCache:
         for row, prompt in enumerate(prompt_of_row):
             rows_of_prompt[prompt].append(row)
         self._lanes = [
-            rows[start : start + LANE_WIDTH]
-            for rows in rows_of_prompt.values()
-            for start in range(0, len(rows), LANE_WIDTH)
+            rows[start : start + width] for rows in rows_of_prompt.values() for start in range(0, len(rows), width)
         ]
         lane_paths = [paths[prompt_of_row[lane[0]]] for lane in self._lanes]
         slots = torch.nn.utils.rnn.pad_sequence(lane_paths, batch_first=True, padding_value=-1).to(self._device)

@@ -1,11 +1,13 @@
 """The vocabulary head, a tile of rows at a time, so that logits never exist for a whole batch."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from rlhf.engine.drawing import draw
 from rlhf.engine.products import Derived, packed, product
 from rlhf.engine.projection import Mode
 
@@ -23,20 +25,24 @@ class Head:
         factor = getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", None) or 1.0
         self._scale = factor / (getattr(config, "logits_scaling", None) or 1.0)
         self._bias = getattr(layer, "bias", None)
-        self._matrix = Derived(list(layer.parameters()), self._converted)
-        self._packed = Derived(list(layer.parameters()), lambda dtype: packed(self.matrix()))
-        vocabulary, device = len(layer.weight), layer.weight.device
-        self.tile = max(1, _TILE_LOGITS.get(device.type, _TILE_LOGITS_ELSEWHERE) // vocabulary)
+        self._forth = Derived([layer.weight], lambda dtype: packed(self._converted(dtype)))
+        self._back = Derived([layer.weight], lambda dtype: packed(self._converted(dtype).T))
+        (self.vocabulary, self.width), device = layer.weight.shape, layer.weight.device
+        self.tile = max(1, _TILE_LOGITS.get(device.type, _TILE_LOGITS_ELSEWHERE) // self.vocabulary)
 
     def _converted(self, dtype: torch.dtype) -> Tensor:
         weight = self._layer.weight.detach()
-        if dtype == weight.dtype or self._softcap:
+        if dtype == torch.float32 or self._softcap:
             return weight.to(dtype)
         # A shift of all logits changes no probability. GPT-2's lie near -100, where bf16 has steps of 0.5.
-        return (weight - weight.mean(0)).to(dtype)
+        return torch.sub(weight, weight.mean(0), out=torch.empty_like(weight, dtype=dtype))
 
-    def matrix(self) -> Tensor:
-        return self._matrix(self._mode.dtype)
+    def hidden_grad(self, grad: Tensor) -> Tensor:
+        """[rows, hidden] from the gradient of the plain product, [rows, vocabulary]."""
+        return product(grad.to(self._mode.dtype), self._back(self._mode.dtype))
+
+    def weight_grad(self, grad: Tensor, hidden: Tensor) -> Tensor:
+        return product(grad.to(self._mode.dtype).T, hidden.to(self._mode.dtype).T)
 
     def tiles(self, rows: int) -> Iterator[slice]:
         """Of equal size, since a product with a few rows costs nearly as much as a full one."""
@@ -45,7 +51,7 @@ class Head:
 
     def logits(self, hidden: Tensor, temperature: float) -> Tensor:
         """[rows, vocabulary] in fp32, for one tile, without gradients."""
-        logits = product(hidden.to(self._mode.dtype), self._packed(self._mode.dtype)).float()
+        logits = product(hidden.to(self._mode.dtype), self._forth(self._mode.dtype)).float()
         if self._bias is not None:
             logits += self._bias.detach()
         if self._softcap:
@@ -88,14 +94,6 @@ class Head:
         return results
 
 
-def draw(logits: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
-    """Inverts the distribution function, so that a row's token depends on its own random number alone."""
-    probabilities = torch.softmax(logits, -1, out=logits)
-    cumulative = probabilities.cumsum(-1)
-    tokens = torch.searchsorted(cumulative, uniforms[:, None] * cumulative[:, -1:]).clamp(max=logits.shape[1] - 1)
-    return tokens[:, 0], probabilities.gather(1, tokens)[:, 0].log()
-
-
 class _TiledLogprobs(torch.autograd.Function):
     """The backward pass computes each tile's logits again, unless it can do without them.
 
@@ -125,9 +123,9 @@ class _TiledLogprobs(torch.autograd.Function):
             if wants_entropies:
                 entropies[tile] = -(distribution.exp() * distribution).sum(-1)
             if ctx.ahead:
-                excess = _excess(distribution.exp_(), targets[tile])
+                excess = _excess(torch.softmax(distribution, -1, out=distribution), targets[tile])
                 excess, slope = _folded(excess, slope)
-                directions[tile] = product(excess.to(head.matrix().dtype), head.matrix().T).float() * -slope
+                directions[tile] = head.hidden_grad(excess).float() * -slope
         ctx.save_for_backward(directions, targets, entropies)
         return logprobs, entropies
 
@@ -137,10 +135,10 @@ class _TiledLogprobs(torch.autograd.Function):
         unused = (None,) * 4
         if ctx.ahead:
             return hidden * logprob_grad[:, None], None, None, *unused
-        head, matrix = ctx.head, ctx.head.matrix()
-        hidden_grad = torch.empty_like(hidden)
-        weight_grad = torch.zeros_like(matrix, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-        bias_grad = matrix.new_zeros(len(matrix), dtype=torch.float32) if ctx.needs_input_grad[2] else None
+        head, hidden_grad = ctx.head, torch.empty_like(hidden)
+        zeros = partial(torch.zeros, dtype=torch.float32, device=hidden.device)
+        weight_grad = zeros(head.vocabulary, head.width) if ctx.needs_input_grad[1] else None
+        bias_grad = zeros(head.vocabulary) if ctx.needs_input_grad[2] else None
         for tile in head.tiles(len(hidden)):
             logits = head.logits(hidden[tile], ctx.temperature)
             grad = _excess(logits.softmax(-1), targets[tile]).mul_(-logprob_grad[tile, None])
@@ -150,10 +148,9 @@ class _TiledLogprobs(torch.autograd.Function):
             grad = grad.mul_(head.slope(logits, ctx.temperature))
             if bias_grad is not None:
                 bias_grad += grad.sum(0)
-            grad = grad.to(matrix.dtype)
-            hidden_grad[tile] = product(grad, matrix.T)
+            hidden_grad[tile] = head.hidden_grad(grad)
             if weight_grad is not None:
-                weight_grad += product(grad.T, hidden[tile].to(matrix.dtype).T)
+                weight_grad += head.weight_grad(grad, hidden[tile])
         return hidden_grad, weight_grad, bias_grad, *unused
 
 

@@ -93,7 +93,7 @@ def load_model(auto_class: Any, name: str, compute: Compute, **overrides: Any) -
 
     A peft adapter comes back merged into its base, so that it is part of the reference.
     """
-    allocator.for_loading()
+    allocator.for_whole_models()
     with _loading(name):
         base = adapter_base(name)
         if base:  # an adapter that brings a classifier's head says nowhere else how many labels it has

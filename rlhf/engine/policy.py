@@ -104,7 +104,7 @@ class Policy:
         generation.eos_token_id = sorted(self.codec.stop_ids) or None
         if generation.pad_token_id is None and self.codec.stop_ids:
             generation.pad_token_id = min(self.codec.stop_ids)
-        self.weights.save(folder, self.trunk.projections)
+        self.weights.save(folder, self.trunk.layers)
         self.codec.save(folder)
 
 
@@ -133,12 +133,13 @@ class Reference:
     def pull(self, policy: Policy, factor: float) -> None:
         """Moves `policy` straight toward this model, to `factor` times its distance in weights."""
         if self._adapter_off:
-            for projection in policy.trunk.projections:
-                for up in projection.factors[1:]:
+            for layer in policy.trunk.layers:
+                for up in layer.factors[1:]:
                     up *= factor
         else:
+            values = {key: value for each in self.policy.trunk.projections for key, value in each.values().items()}
             for weight, start in zip(policy.model.parameters(), self.policy.model.parameters(), strict=True):
-                weight.lerp_(start.float(), 1 - factor)
+                weight.lerp_(values.get(start, start).float(), 1 - factor)
 
     def logprobs(self, transcripts: Sequence[Transcript], temperature: float = 1.0) -> list[Tensor]:
         with self.active():

@@ -19,6 +19,11 @@ def onednn_pack(weight: Tensor) -> Tensor:
     return torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
 
 
+def writable_split(tensor: Tensor, widths: list[int]) -> tuple[Tensor, ...]:
+    """Splits the last dimension. Autograd refuses writes to the parts that `split` gives, and OLMo clamps them."""
+    return tensor.unsafe_split_with_sizes(widths, -1)
+
+
 def version(tensor: Tensor) -> int:
     """A number that changes when the tensor is written to."""
     return tensor._version

@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from rlhf.data.examples import Ids
-from rlhf.engine.cache import LANE_WIDTH, LaneCache, Prefill
+from rlhf.engine.cache import LaneCache, Prefill, lane_width
 from rlhf.engine.head import Head
 from rlhf.engine.trunk import Trunk
 
@@ -57,7 +57,7 @@ class Sampler:
         lanes = 0
         order = sorted(range(len(prompts)), key=lambda row: (len(prompts[row]), prompts[row]))
         for prompt, same in groupby(order, key=prompts.__getitem__):
-            rows, width = list(same), 1 if self.trunk.obstacle else LANE_WIDTH
+            rows, width = list(same), 1 if self.trunk.obstacle else lane_width(len(prompt), self.max_new_tokens)
             for lane in (rows[start : start + width] for start in range(0, len(rows), width)):
                 tokens = (lanes + 1) * len(prompt) + (len(batch) + len(lane)) * self.max_new_tokens
                 full = tokens > _CACHE_PER_BUDGET * self.trunk.budget.tokens
@@ -99,7 +99,8 @@ class Sampler:
             last_states.append(states[[path[-1] for path in prefill.paths]])
             numbers |= {distinct[index]: len(numbers) + place for place, index in enumerate(batch)}
         prompt_of_row = [numbers[prompt] for prompt in prompts]
-        return torch.cat(last_states)[prompt_of_row], LaneCache(prefills, prompt_of_row)
+        width = lane_width(max(map(len, distinct)), self.max_new_tokens)
+        return torch.cat(last_states)[prompt_of_row], LaneCache(prefills, prompt_of_row, width)
 
     @contextmanager
     def _fixed_weights(self) -> Iterator[None]:

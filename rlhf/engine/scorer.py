@@ -116,5 +116,5 @@ class Scorer:
             tokenizer.pad_token = tokenizer.convert_ids_to_tokens(spare[0])
         self.model.config.pad_token_id = tokenizer.pad_token_id
         setattr(self.model.config, _CONFIG_KEY, asdict(calibration))
-        self.weights.save(folder, self.trunk.projections)
+        self.weights.save(folder, self.trunk.layers)
         self.codec.save(folder)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -44,9 +44,11 @@ class Trunk:
 
         with torch.no_grad(), probe.short_window(self.config), self.without_adapter():
             expected = self._probe_states()
-            self.projections = install_projections(self.body, self.mode)
-            install_elementwise(self.body, self.mode)
             self._try_packing(model, expected)
+            installed = install_projections(self.body, self.mode, join=not self.obstacle)
+            install_elementwise(self.body, self.mode, installed)
+            self.projections = list(dict.fromkeys(installed.values()))
+            self.layers = [layer for projection in self.projections for layer in projection.layers]
             self._choose_precision(compute, expected)
         if not self.obstacle:
             self._windows = attention.sliding_windows(self.config)
@@ -56,7 +58,7 @@ class Trunk:
             for layer in self.body.modules():
                 if isinstance(layer, GradientCheckpointingLayer):
                     layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
-        self._shrink(lossless_only=any(weight.requires_grad for weight in model.parameters()))
+        self._shrink(model)
         allocator.for_running()
 
     def _probe_states(self) -> Tensor:
@@ -80,8 +82,9 @@ class Trunk:
         worthwhile = has_bf16(self.device) and expected.shape[-1] >= _WORTH_BF16
         if compute.precision == "bf16" or (compute.precision == "auto" and worthwhile):
             self.mode.dtype = torch.bfloat16
-            if compute.precision == "auto" and probe.relative_error(self._probe_states(), expected) > _CLOSE:
-                self.mode.dtype = torch.float32
+        error = probe.relative_error(self._probe_states(), expected)  # this pass also shows which layers are used
+        if compute.precision == "auto" and error > _CLOSE:
+            self.mode.dtype = torch.float32
 
     def hidden(self, sequences: Sequence[Ids], positions: Sequence[Sequence[int]]) -> Tensor:
         """[all positions, hidden]: the final states at `positions[i]` of `sequences[i]`, in one pass."""
@@ -142,13 +145,17 @@ class Trunk:
         finally:
             self.mode.adapter = before
 
-    def _shrink(self, *, lossless_only: bool) -> None:
-        """Stores frozen linear weights in the compute type, so that they need no second copy."""
-        if self.obstacle or self.mode.dtype == torch.float32:
-            return
-        for projection in self.projections:
-            weight = projection.base.weight
-            if not weight.requires_grad:
-                small = projection.oriented(projection.plain())
-                if not lossless_only or torch.equal(small.float(), weight):
-                    weight.data = small
+    def _shrink(self, model: Any) -> None:
+        """Keeps each frozen weight once, in the form that it is used in. Stock layers may read theirs directly."""
+        trains = any(weight.requires_grad for weight in model.parameters())
+        for projection in (each for each in self.projections if each.used):
+            if trains and not self.obstacle:
+                projection.store_once()
+            elif not trains and (not self.obstacle or self.mode.dtype != torch.float32):
+                projection.settle(release=not self.obstacle)
+        embedding = model.get_input_embeddings()
+        if type(embedding) is nn.Embedding and not (self.obstacle or embedding.weight.requires_grad):
+            small = embedding.weight.to(self.mode.dtype)
+            if all(torch.equal(a.float(), b) for a, b in zip(small.chunk(64), embedding.weight.chunk(64), strict=True)):
+                embedding.weight.data = small
+                embedding.register_forward_hook(lambda module, inputs, states: states.float())

@@ -8,8 +8,9 @@ import torch
 from peft import LoraConfig, get_peft_model
 from torch import nn
 
-from rlhf.engine.projection import LINEAR_TYPES, Projection
+from rlhf.engine.linear import LINEAR_TYPES, Linear
 from rlhf.errors import UserError
+from rlhf.runtime import allocator
 
 
 class Weights:
@@ -46,14 +47,21 @@ class Weights:
         return [parameter for parameter in self._model.parameters() if parameter.requires_grad]
 
     @torch.no_grad()
-    def save(self, folder: Path, projections: Sequence[Projection]) -> None:
+    def save(self, folder: Path, layers: Sequence[Linear]) -> None:
         """Writes the merged model in fp32, which keeps small updates, and leaves the live one untouched."""
+        assert self.trainable, "a model loaded for use only has given up its own weights"
+        allocator.for_whole_models()
         merged = {weight: self._model.get_submodule(name).weight for name, weight in self._embeddings.items()}
-        for projection in projections:
-            if projection.factors:
-                merged[projection.base.weight] = projection.oriented(projection.merged().cpu()).contiguous()
+        for layer in layers:
+            if layer.factors:
+                merged[layer.weight] = layer.oriented(layer.merged().cpu()).contiguous()
+        small = (weight for weight in self._originals.values() if weight.dtype == torch.bfloat16)
+        merged |= {weight: weight.cpu().float() for weight in small if weight not in merged}
         state = {name: merged.get(weight, weight).detach() for name, weight in self._originals.items()}
         self._model.save_pretrained(folder, state_dict=state)
+        self._model.config.dtype = torch.float32  # transformers went by the live embeddings, which may be bf16
+        self._model.config.save_pretrained(folder)
+        allocator.for_running()
 
     def save_adapter(self, folder: Path) -> None:
         if self._adapted is not None:

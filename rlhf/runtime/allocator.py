@@ -1,14 +1,17 @@
-"""Two settings of glibc's allocator: one for loading a model, and one for running it."""
+"""Two settings of glibc's allocator: one for loading or saving a model, and one for running it."""
 
 import ctypes
 import platform
 
 _M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = 1, -1, -3, -4  # from malloc.h
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
-def for_loading() -> None:
-    """Maps each weight on its own, so that the copies that loading frees leave no holes in the heap."""
+def for_whole_models() -> None:
+    """Returns the heap's holes to the system, and maps each weight on its own, so that freed copies leave none."""
     _set({_M_MMAP_MAX: 2**16, _M_MMAP_THRESHOLD: 2**17})
+    if _GLIBC:
+        _GLIBC.malloc_trim(0)
 
 
 def for_running() -> None:
@@ -17,6 +20,6 @@ def for_running() -> None:
 
 
 def _set(options: dict[int, int]) -> None:
-    if platform.libc_ver()[0] == "glibc":
+    if _GLIBC:
         for option, value in options.items():
-            ctypes.CDLL(None).mallopt(option, value)
+            _GLIBC.mallopt(option, value)

@@ -87,7 +87,7 @@ class Online(TrainingStage[OnlineSettings]):
     def _critic(self, reward: WeightedReward) -> tuple[Critic, list[Part]]:
         settings, policy = self.settings, self.policy
         if settings.critic == "shared":
-            shared = SharedCritic(policy.head.matrix().shape[1], self.compute.device)
+            shared = SharedCritic(policy.head.width, self.compute.device)
             return shared, [Part(shared.trainable, _SHARED_CRITIC_RATE)]
         # A critic reads the policy's ids. A reward model that cannot gives way to the policy's own start.
         suitable = [

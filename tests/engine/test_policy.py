@@ -123,7 +123,7 @@ def test_weights_stored_in_bf16_are_kept_once_and_exported_whole(model, tmp_path
     tiny.stock(model()).bfloat16().save_pretrained(tmp_path / "small")
     tiny.tokenizer().save_pretrained(tmp_path / "small")
     policy = Policy.load(str(tmp_path / "small"), tiny.compute(precision="bf16"), lora_rank=4)
-    assert {projection.base.weight.dtype for projection in policy.trunk.projections} == {torch.bfloat16}
+    assert {layer.weight.dtype for layer in policy.trunk.layers} == {torch.bfloat16}
     policy.save(tmp_path / "out")
     source = AutoModelForCausalLM.from_pretrained(tmp_path / "small", dtype=torch.float32).state_dict()
     torch.testing.assert_close(
@@ -175,12 +175,13 @@ def test_updates_far_below_a_bf16_step_still_reach_the_forward_pass(model, lora_
     tiny.stock(model(hidden_size=128, intermediate_size=512)).bfloat16().save_pretrained(tmp_path)
     tiny.tokenizer().save_pretrained(tmp_path)
     policy = Policy.load(str(tmp_path), tiny.compute(precision="bf16"), lora_rank=lora_rank)
-    layer, identity = policy.trunk.projections[-1], torch.eye(512, device=tiny.DEVICE)
+    projection, layer = policy.trunk.projections[-1], policy.trunk.layers[-1]
+    identity = torch.eye(512, device=tiny.DEVICE)
     with torch.no_grad():
-        before = layer(identity).T.float()
-        tiny.disturb(layer.factors[1:] or [layer.base.weight], 3e-4 if lora_rank else 3e-5)
-        change = (layer.merged() if lora_rank else layer.base.weight) - before
-        seen = layer(identity).T.float() - before
+        before = projection(identity).T.float()
+        tiny.disturb(layer.factors[1:] or [layer.weight], 3e-4 if lora_rank else 3e-5)
+        change = (layer.merged() if lora_rank else layer.weight) - before
+        seen = projection(identity).T.float() - before
     assert float((seen * change).sum() / change.square().sum()) == pytest.approx(1, abs=0.1)
 
 

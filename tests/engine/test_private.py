@@ -12,6 +12,14 @@ def test_onednn_multiplies_plain_transposed_and_packed_weights():
     inputs, weight, bias = torch.randn(2, 5, 8), torch.randn(6, 8), torch.randn(6)
     for form in (weight, weight.T.contiguous().T, private.onednn_pack(weight)):
         torch.testing.assert_close(private.onednn_linear(inputs, form, bias), inputs @ weight.T + bias)
+    assert torch.equal(private.onednn_pack(weight).to_dense(), weight)
+
+
+def test_the_parts_of_a_split_may_be_written_to_under_autograd():
+    source = torch.tensor([1.0, 2.0, 3.0], requires_grad=True)
+    first, rest = private.writable_split(2 * source, [1, 2])
+    (first.sum() + rest.clamp_(max=5).sum()).backward()
+    assert source.grad.tolist() == [2, 2, 0]
 
 
 def test_a_write_changes_a_tensors_version():

@@ -84,6 +84,15 @@ def test_a_reply_depends_on_its_seed_and_not_on_its_batch(model):
     assert len(set(together[-11:])) == 11
 
 
+@pytest.mark.parametrize("width", [2, 4, 8])
+def test_the_width_of_the_lanes_changes_no_reply(model, width, monkeypatch):
+    policy, results = Policy.load(model("mistral", stops=STOPS), tiny.compute()), []
+    for each in (1, width):
+        monkeypatch.setattr("rlhf.engine.sampler.lane_width", lambda prompt, horizon, each=each: each)
+        results.append([reply.ids for reply in sample(policy)])
+    assert results[0] == results[1]
+
+
 def test_a_prompt_runs_once_and_finished_rows_leave(model):
     policy, widths = Policy.load(model(stops=STOPS), tiny.compute()), []
     policy.model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: widths.append(inputs[0].numel()))
