@@ -6,8 +6,8 @@ data: ../data/openings.jsonl
 out: runs/sentiment
 max_new_tokens: 24
 kl_budget: 3
-steps: 180
-eval_every: 180
+steps: 230
+eval_every: 230
 prompts_per_step: 8
 samples_per_prompt: 8
 advantage_scale: none  # scaling would spend KL on openings that are already pleased

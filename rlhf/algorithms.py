@@ -1,7 +1,8 @@
 """An online algorithm is a set of independent choices. The familiar names are presets of them."""
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
 
 from rlhf.errors import UserError
 
@@ -52,7 +53,8 @@ class Algorithm:
 
 
 PRESETS = {
-    "ppo": Algorithm("gae", advantage_scale="batch", update_epochs=2),
+    # A fresh critic explains too little of a text's reward to stand in for it, so lambda is 1.
+    "ppo": Algorithm("gae", advantage_scale="batch", minibatches=2, gae_lambda=1.0),
     "grpo": Algorithm("group", advantage_scale="group"),
     "rloo": Algorithm("leave_one_out", ratio="sequence", reduction="sequence"),
     "reinforce++": Algorithm("returns", advantage_scale="batch"),
@@ -78,3 +80,15 @@ PRESETS = {
     "reinforce_baseline": Algorithm("gae", gae_lambda=1.0),
     "a2c": Algorithm("gae"),
 }
+
+
+def spelled_out(settings: Mapping[str, Any]) -> str | None:
+    """The preset that `settings` give choice by choice, as a saved config does, if they name another one."""
+    if not {"algorithm", "estimator", "advantage_scale", "ratio", "reduction"} <= settings.keys():
+        return None
+    matches = [
+        name
+        for name, preset in PRESETS.items()
+        if all(settings.get(key, value) == value for key, value in asdict(preset).items())
+    ]
+    return matches[0] if matches and settings["algorithm"] not in matches else None

@@ -129,3 +129,10 @@ def test_a_terminal_that_knows_only_ascii_gets_escapes_and_no_crash(tmp_path):
     rows = tiny.write_rows(tmp_path / "d.jsonl", [{"prompt": "café", "completion": "☕"}])
     line = [sys.executable, "-m", "rlhf", "inspect", "--data", rows]
     assert b"caf\\xe9" in subprocess.check_output(line, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+
+
+def test_a_closed_pipe_ends_the_command_quietly(files):
+    line = [sys.executable, "-m", "rlhf", "inspect", "--json", "--data", files["pairs"]]
+    with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as child:
+        child.stdout.close()
+        assert child.stderr.read() == b""

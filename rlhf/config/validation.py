@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
+from rlhf.algorithms import spelled_out
 from rlhf.config.paths import relocate
 from rlhf.config.schema import Settings
 from rlhf.errors import UserError
@@ -35,6 +36,11 @@ def validate(schema: type[S], values: dict[str, Any], prefix: str = "") -> S:
 
 def overridden(schema: type[Settings], file: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
     """The file under the flags. A saved config spells out what its algorithm and rank imply, which flags may undo."""
+    if other := spelled_out(file):
+        raise UserError(
+            f"the config's algorithm is {file['algorithm']}, but its settings from estimator on are all {other}'s "
+            "and would override it: delete them"
+        )
     before, after = schema.implied(file), schema.implied(file | flags)
     stale = {name for name in before if before[name] != after[name] and file.get(name, ...) == before[name]}
     if flags.keys() & {"steps", "epochs"}:  # two ways to say one thing
@@ -44,7 +50,8 @@ def overridden(schema: type[Settings], file: dict[str, Any], flags: dict[str, An
 
 def plain(settings: Settings) -> dict[str, Any]:
     """Values that YAML can hold, without the settings that do not apply."""
-    return {name: _plain(value) for name, value in settings if name not in settings.idle()}
+    values = {name: _plain(value) for name, value in settings if name not in settings.idle()}
+    return values | ({"algorithm": preset} if (preset := spelled_out(values)) else {})
 
 
 def _plain(value: Any) -> Any:

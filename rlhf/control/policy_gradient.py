@@ -15,11 +15,13 @@ from rlhf.train.update import Part, Updater
 
 
 def control_preset(name: str, discount: float, **changes: Any) -> Algorithm:
-    """A preset without what suits only text: the overlong penalty, and a value clip made for scores near 1."""
+    """A preset without what suits only text: the overlong penalty, a value clip made for scores near 1, and PPO's
+    single pass and distrust of its critic."""
     if name not in PRESETS:
         raise UserError(f"Unknown algorithm {name!r}. Choose from {', '.join(PRESETS)}.")
     preset = replace(PRESETS[name], discount=discount, value_clip=None, overlong_penalty=0.0)
-    return replace(preset, **changes)
+    classic = {"update_epochs": 2, "minibatches": 1, "gae_lambda": 0.95} if name == "ppo" else {}
+    return replace(preset, **classic | changes)
 
 
 @dataclass(frozen=True)

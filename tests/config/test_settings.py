@@ -66,6 +66,19 @@ def test_resolved_settings_read_back_the_same(algorithm):
     assert settings.learning_rate == OnlineSettings.LEARNING_RATES[1]
 
 
+@pytest.mark.parametrize("other", ["ppo", "dapo", "rloo"])
+def test_a_saved_config_whose_algorithm_was_edited_is_not_run_as_the_old_one(other):
+    saved = plain(validate(OnlineSettings, BASE))
+    with pytest.raises(UserError, match=f"algorithm is {other}, but .* grpo's"):
+        overridden(OnlineSettings, saved | {"algorithm": other}, {})
+
+
+def test_settings_that_add_up_to_another_preset_are_saved_under_its_name():
+    settings = validate(OnlineSettings, BASE | {"advantage_scale": "none", "reduction": "constant"})
+    again = validate(OnlineSettings, overridden(OnlineSettings, plain(settings), {}))
+    assert (again.algorithm, again.choices) == ("dr_grpo", settings.choices)
+
+
 def test_a_config_as_people_type_it_reads_like_a_clean_one(tmp_path):
     (tmp_path / "d.jsonl").touch()
     (tmp_path / "c.yaml").write_bytes("\ufeff# mine\r\nLearning-Rate: 1e-4\r\n\r\ndata: d.jsonl\r\n".encode())

@@ -179,7 +179,7 @@ CHANGES = {
         "estimator": "returns",
         "advantage_scale": "none",
     },
-    **{"reduction": "sequence", "kl_placement": "k3_loss", "update_epochs": 3, "minibatches": 2, "clip_low": 0.01},
+    **{"reduction": "sequence", "kl_placement": "k3_loss", "update_epochs": 3, "minibatches": 3, "clip_low": 0.01},
     **{"clip_high": 0.01, "target_kl": 1e-9, "discount": 0.5, "gae_lambda": 0.5, "value_clip": 1e-4},
     **{"entropy_coef": 0.1, "dynamic_sampling": True, "overlong_penalty": 1.0},
 }

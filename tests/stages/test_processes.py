@@ -43,12 +43,12 @@ def cases(jobs, rl, files, tmp_path_factory):
     """Odd batches of uneven lengths, and batches that leave one process with nothing."""
     lone = tiny.write_rows(tmp_path_factory.mktemp("lone") / "p.jsonl", [{"prompt": "Only this"}])
     made = {name: (name, settings | ONE_STEP) for name, settings in jobs.items()}
-    made["ppo"][1]["update_epochs"] = 1
+    made["ppo"][1]["minibatches"] = 1
     for name in ("sft", "reward", "dpo"):
         made[f"{name}-idle"] = (name, made[name][1] | {"batch_size": 1})
     made["ppo-idle"] = ("ppo", made["ppo"][1] | {"prompts_per_step": 1, "samples_per_prompt": 1, "critic": "separate"})
     made["grpo-lone"] = ("grpo", made["grpo"][1] | {"data": lone, "held_out": 0, "prompts_per_step": 2})
-    made["long"] = ("ppo", rl | {"minibatches": 2, "eval_every": 2, "schedule": "constant"})
+    made["long"] = ("ppo", rl | {"update_epochs": 2, "eval_every": 2, "schedule": "constant"})
     shared = {name: rl[name] for name in ("model", "reward", "data", "max_new_tokens")} | {"max_prompts": 7}
     made["eval"] = ("evaluate", shared | {"reference": jobs["sft"]["model"], "text": files["demonstrations"]})
     made["pairs"] = ("pairs", shared)

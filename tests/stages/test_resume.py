@@ -42,7 +42,7 @@ STATEFUL = {"kl_budget": 0.5, "eval_every": 2}
 CASES = [
     *((command, {}) for command in COMMANDS),
     ("sft", {"lora_rank": 0, "precision": "bf16", "batch_size": 40}),
-    ("ppo", STATEFUL | {"critic": "separate", "minibatches": 2, "lora_rank": 0}),
+    ("ppo", STATEFUL | {"critic": "separate", "update_epochs": 2, "lora_rank": 0}),
     ("grpo", STATEFUL | {"algorithm": "dapo", "reward": lambda completion_ids: [i[0] % 2 for i in completion_ids]}),
 ]
 

@@ -119,7 +119,7 @@ def test_the_gradient_is_the_same_for_any_micro_batch_size(jobs, command, tmp_pa
     for tokens in (1, 40, 4096):
         settings = {"steps": 1, "micro_batch_tokens": tokens, "max_grad_norm": 1e9, "lora_rank": 0}
         getattr(rlhf, command)(
-            **jobs[command] | settings | ({"update_epochs": 1} if command == "ppo" else {}), out=tmp_path / str(tokens)
+            **jobs[command] | settings | ({"minibatches": 1} if command == "ppo" else {}), out=tmp_path / str(tokens)
         )
     expected = tiny.first_gradient(tmp_path / "4096")
     assert expected.abs().max() > 1e-3
