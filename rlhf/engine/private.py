@@ -1,5 +1,6 @@
 """Every use of an API that its library does not promise to keep. tests/engine/test_private.py watches them."""
 
+import os
 import platform
 
 import torch
@@ -7,6 +8,11 @@ from torch import Tensor
 
 HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
 _TYPICAL_ROWS = 256
+
+# oneDNN and PyTorch's wrapper of it each keep kernels for 1024 shapes, and read these on first use. Packed rows
+# seldom repeat a shape, so over a run the stale kernels, and the holes between them, would double the memory.
+for _capacity in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_capacity, "64")
 
 
 def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

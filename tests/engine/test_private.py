@@ -1,9 +1,13 @@
 """These fail when a library changes something that it never promised to keep."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 
 from rlhf.engine import private
+from rlhf.engine.products import has_bf16
 from tests import tiny
 
 
@@ -13,6 +17,20 @@ def test_onednn_multiplies_plain_transposed_and_packed_weights():
     for form in (weight, weight.T.contiguous().T, private.onednn_pack(weight)):
         torch.testing.assert_close(private.onednn_linear(inputs, form, bias), inputs @ weight.T + bias)
     assert torch.equal(private.onednn_pack(weight).to_dense(), weight)
+
+
+@pytest.mark.skipif(not (private.HAS_ONEDNN and has_bf16(torch.device("cpu"))), reason="needs oneDNN in bf16")
+def test_products_of_ever_new_shapes_do_not_pile_up_kernels():
+    code = """
+import psutil, torch, rlhf.engine.private as private
+inputs, weight = torch.ones(2, 1200, 300, dtype=torch.bfloat16)
+for rows in range(1200, 200, -1):
+    private.onednn_linear(inputs[:rows], weight[:300], None)
+    if rows in (900, 201):
+        print(psutil.Process().memory_info().rss)
+"""
+    early, late = map(int, subprocess.check_output([sys.executable, "-c", code]).split())
+    assert late - early < 20e6
 
 
 def test_the_parts_of_a_split_may_be_written_to_under_autograd():
