@@ -107,7 +107,7 @@ def evaluate(config: Config = None, **settings: Any) -> "Result":
 def pairs(config: Config = None, **settings: Any) -> "Result":
     """Sample a model and rank its replies with a reward, giving preference data."""
     checked = _checked(schema.PairsSettings, config, settings)
-    from rlhf.stages.labelling import Pairs
+    from rlhf.stages.pairs import Pairs
 
     return _perform(Pairs(checked))
 
@@ -115,7 +115,7 @@ def pairs(config: Config = None, **settings: Any) -> "Result":
 def score(config: Config = None, **settings: Any) -> "Result":
     """Score the replies in a file."""
     checked = _checked(schema.ScoreSettings, config, settings)
-    from rlhf.stages.labelling import Scoring
+    from rlhf.stages.score import Scoring
 
     return _perform(Scoring(checked))
 

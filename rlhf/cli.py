@@ -14,7 +14,7 @@ from rlhf import api
 from rlhf.config import schema
 from rlhf.config.chain import SECTIONS, RunSettings
 from rlhf.errors import Interrupted, UserError
-from rlhf.runtime.console import printable
+from rlhf.printable import printable
 
 COMMANDS: dict[str, tuple[Callable[..., object], type[schema.Settings]]] = {
     "run": (api.run, RunSettings),

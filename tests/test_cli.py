@@ -7,6 +7,7 @@ import sys
 import pytest
 import yaml
 
+import rlhf
 from rlhf.cli import main
 from tests import tiny
 
@@ -52,6 +53,9 @@ def test_a_models_own_code_runs_only_when_asked(rl, tmp_path, capsys):
     (folder / "config.json").write_text(json.dumps(config | {"auto_map": {"AutoConfig": "custom.Config"}}))
     assert main(["grpo", *tiny.flags(rl | {"model": folder, "out": tmp_path / "out"})]) == 1
     assert "custom code" in capsys.readouterr().err and not (tmp_path / "ran").exists()
+    line = [sys.executable, "-m", "rlhf", "inspect", "--data", rl["data"], "--model", folder, "--trust-remote-code"]
+    subprocess.run(line, capture_output=True, env=os.environ | {"HF_MODULES_CACHE": str(tmp_path / "modules")})
+    assert (tmp_path / "ran").exists()
 
 
 @pytest.mark.parametrize(
@@ -110,6 +114,13 @@ def test_inspect_prints_json(files, model, capsys):
     found = json.loads(capsys.readouterr().out)
     assert (found["kind"], found["rows"]) == ("preferences", 120)
     assert 0 < found["kept"] == 120 - found["dropped"]["too long"] and found["examples"]
+
+
+def test_inspect_keeps_the_prompts_that_rl_would(rl, tmp_path, capsys):
+    limits = {"max_length": 20, "max_new_tokens": 8}
+    kept = rlhf.inspect(data=rl["data"], model=rl["model"], **limits, as_json=True).kept
+    rlhf.grpo(**rl | limits, out=tmp_path)
+    assert 0 < kept < 80 and f"{kept} prompts kept" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("chat", [False, True])

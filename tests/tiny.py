@@ -36,12 +36,14 @@ FAST = {
     "granite": _GROUPED | {"logits_scaling": 3.0, "attention_multiplier": 0.2},
     "cohere": _GROUPED | {"logit_scale": 0.5},
     "olmo": _SIZES | {"clip_qkv": 0.5},  # writes to its projections' outputs
+    "opt": _SIZES | {"ffn_dim": 48, "word_embed_proj_dim": 16, "init_std": 0.2},  # bypasses its base model
     "phi": _SIZES,  # its head has a bias
 }
 STOCK = {
     "lfm2": _GROUPED | {"layer_types": ["conv", "full_attention"]},
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
     "gpt_neo": {"hidden_size": 32, "num_layers": 2, "num_heads": 4, "attention_types": [[["global", "local"], 1]]},
+    "falcon": {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4},
     "gpt_oss": _GROUPED | _MIXED | {"num_local_experts": 2, "num_experts_per_tok": 1},
 }
 ENCODERS = {"bert": _SIZES, "mpnet": _SIZES, "distilbert": {"dim": 32, "n_layers": 2, "n_heads": 4, "hidden_dim": 48}}
@@ -129,6 +131,12 @@ def metrics(folder):
     """A run's metrics without their timings."""
     rows = read_rows(Path(folder) / "metrics.jsonl")
     return [{name: value for name, value in row.items() if not name.endswith("_seconds")} for row in rows]
+
+
+def effects(folder):
+    """A run's metrics without those that repeat its settings."""
+    echoes = ("learning_rate", "kl_coef")
+    return repr([{name: value for name, value in row.items() if name not in echoes} for row in metrics(folder)])
 
 
 def state(folder):

@@ -14,7 +14,7 @@ from rlhf.rewards.total import WeightedReward
 from rlhf.runtime.cluster import Cluster
 from rlhf.train.kl_control import KLControl
 from rlhf.train.language import LanguageAgent, PromptSource
-from rlhf.train.offline import Preference, implicit_rewards
+from rlhf.train.offline import PairwiseLoss, implicit_rewards
 from rlhf.train.online import OnlineLoop
 from rlhf.train.supervised import SupervisedLoop
 from rlhf.train.update import Part, Updater, linear_decay
@@ -46,7 +46,7 @@ def dpo_loop(task: EnumerableTask) -> SupervisedLoop[EncodedComparison]:
         start = len(prompt.ids)
         transcripts = tuple(Transcript(prompt.ids + reply, ((start, start + len(reply)),)) for reply in REPLIES)
         items.append(EncodedComparison(Comparison(prompt.prompt, tuple(map(str, REPLIES)), pairs), transcripts))
-    objective = Preference(implicit_rewards(task.policy, task.reference, KL_COEF), task.policy.trunk, Cluster())
+    objective = PairwiseLoss(implicit_rewards(task.policy, task.reference, KL_COEF), task.policy.trunk, Cluster())
     updater = Updater([Part(task.policy.weights.trainable, 3 * _LEARNING_RATE)], schedule=linear_decay(_STEPS))
     return SupervisedLoop(objective, items, sum(map(objective.size, items)), updater)
 
@@ -57,7 +57,7 @@ def reaches_optimum(name: str, seed: int) -> Finding:
     loop = dpo_loop(task) if name == "dpo" else online_loop(task, ALGORITHMS[name], seed)
     for _ in range(_STEPS):
         loop.step()
-    title = f"Tiny LM, {name}: KL to optimum (from {start:.2f})"
+    title = f"Tiny LM, {name.replace('grpo', 'unscaled grpo')}: KL to optimum (from {start:.2f})"
     return Finding.at_most(title, task.distance_to_optimum(), TOLERANCE, " nats")
 
 

@@ -1,5 +1,6 @@
 """The settings of `rlhf run`: a section for each stage, and the wiring from one stage to the next."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from rlhf.config.schema import (
     Settings,
     SFTSettings,
 )
-from rlhf.config.validation import overridden, validate
+from rlhf.config.validation import overridden, plain, validate
 from rlhf.errors import UserError
 
 SECTIONS: dict[str, type[Settings]] = {
@@ -29,6 +30,10 @@ EVERY_STAGE = [
 ]
 RL_ONLY = ["algorithm", "prompts_per_step", "samples_per_prompt", "kl_coef", "kl_budget"]
 _TOP_LEVEL = ["model", "out", *EVERY_STAGE, *RL_ONLY]
+_FROM_RL = [  # the report takes each group from RL, unless it sets the group's first
+    *(["max_new_tokens"], ["temperature"], ["max_length"], ["data", "split", "columns"]),
+    *(["reward", "reward_weight", "reward_label"], ["judge", "judge_label"]),
+]
 
 _online = OnlineSettings.model_fields
 _fields: dict[str, Any] = {name: (_online[name].annotation, _online[name]) for name in _TOP_LEVEL}
@@ -47,11 +52,10 @@ def plan(file: dict[str, Any], flags: dict[str, Any]) -> tuple[Path, dict[str, A
 
     A setting at the top applies to every stage that has it. A section overrides that, and flags override the file.
     """
-
+    if (file | flags).get("rl") is None:
+        raise UserError("`rlhf run` takes a config with an rl section, such as quickstart. Others are for one command")
     top = dict(validate(RunSettings, file | flags))
     out, policy, stages = Path(top["out"]).expanduser().resolve(), top["model"], {}
-    if top["rl"] is None:
-        raise UserError("the config has no rl section: `rlhf run` takes a recipe such as quickstart")
 
     def add(name: str, **wiring: Any) -> Any:
         names = EVERY_STAGE + (RL_ONLY if name == "rl" else [])
@@ -74,9 +78,31 @@ def plan(file: dict[str, Any], flags: dict[str, Any]) -> tuple[Path, dict[str, A
         learned = {"reward": out / "reward" / "model"}
     rl = add("rl", **learned)
 
-    sections = (file.get("eval") or {}) | (flags.get("eval") or {})
-    inherited = ["max_new_tokens", "temperature", "max_length"]
-    for group in (["data", "split", "columns"], ["reward", "reward_weight", "reward_label"], ["judge", "judge_label"]):
-        inherited += [] if group[0] in sections else group
+    # The report gets the file's sampling settings by way of RL, whose own section or flags may have changed them.
+    file = {name: value for name, value in file.items() if [name] not in _FROM_RL}
+    own = (file.get("eval") or {}) | (flags.get("eval") or {})
+    inherited = [name for group in _FROM_RL if group[0] not in own for name in group]
     add("eval", model=out / "rl" / "model", reference=rl.model, **{name: getattr(rl, name) for name in inherited})
     return out, stages
+
+
+def as_config(out: Path, stages: Mapping[str, Any]) -> dict[str, Any]:
+    """The planned stages without what `plan` wires in, so that another folder, model or data reaches them all."""
+    first = next(iter(stages.values())).model
+    policy = str(out / "sft" / "model") if "sft" in stages else first
+    rl = plain(stages["rl"])
+    wiring = {
+        "sft": {"model": first},
+        "pairs": {"model": policy},
+        "reward": {"model": policy, "data": str(out / "pairs" / "pairs.jsonl")},
+        "rl": {"model": policy, "reward": [str(out / "reward" / "model")]},
+        "eval": {"model": [str(out / "rl" / "model")], "reference": rl["model"]},
+    }
+    for group in _FROM_RL:
+        if getattr(stages["eval"], group[0]) == getattr(stages["rl"], group[0]):
+            wiring["eval"] |= {name: rl.get(name) for name in group}
+    sections = {
+        name: {key: value for key, value in plain(each).items() if value != wiring[name].get(key, ...) and key != "out"}
+        for name, each in stages.items()
+    }
+    return {"model": first, "out": str(out), **sections}

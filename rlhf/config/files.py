@@ -68,8 +68,11 @@ def copy_recipe(name: str, out: Path) -> Path:
     for source, target in targets.items():
         if target.exists() and target.read_bytes() != source.read_bytes():
             raise UserError(f"{target} exists and differs from the recipe's: choose another --out")
-    for source, target in targets.items():
-        if not target.exists():
-            target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(source, target)
+    try:
+        for source, target in targets.items():
+            if not target.exists():
+                target.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(source, target)
+    except OSError as error:
+        raise UserError(f"cannot write to {out}: {error.strerror}") from None
     return targets[config]

@@ -16,7 +16,7 @@ from rlhf.errors import UserError
 
 T = TypeVar("T")
 
-LONGEST_BY_DEFAULT = 4096  # tokens
+_LONGEST_BY_DEFAULT = 4096  # tokens
 
 Location = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)]
 Several = Annotated[list[T], BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])]
@@ -25,7 +25,9 @@ Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class Settings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, validate_by_name=True
+    )
 
     @classmethod
     def implied(cls, given: dict[str, Any]) -> dict[str, Any]:
@@ -55,10 +57,23 @@ class Reading(Settings):
     """A file, a saved `datasets` folder or a Hub data set."""
     split: str | None = None
     """The split of a Hub data set or saved folder."""
-    columns: dict[str, str] = {}
+    columns: dict[str, Annotated[str, BeforeValidator(str)]] = {}
     """Which column holds what, as field=column, for layouts that are not recognised."""
     max_length: Size | None = None
     """Tokens of prompt plus reply. By default the model's context, up to 4096."""
+
+    def longest(self, context: int) -> int:
+        """The most tokens of prompt plus reply, for a model with this context."""
+        if self.max_length and self.max_length > context:
+            raise UserError(f"max_length is {self.max_length}, but the model's context is {context} tokens")
+        return self.max_length or min(context, _LONGEST_BY_DEFAULT)
+
+    def longest_prompt(self, context: int, max_new_tokens: int) -> int:
+        if max_new_tokens >= (longest := self.longest(context)):
+            raise UserError(
+                f"max_new_tokens is {max_new_tokens}, which leaves no room for a prompt in {longest} tokens"
+            )
+        return longest - max_new_tokens
 
 
 class Running(Settings):
@@ -201,7 +216,7 @@ class OnlineSettings(Judging, Rewarding, Sampling, Training):
     eval_every: Size = 25
     """Steps between evaluations on held-out prompts, which choose the exported weights."""
     sft_data: Location | None = None
-    """Demonstrations whose loss is mixed into every update, prompts_per_step rows at a time."""
+    """Demonstrations whose loss is mixed into every update, prompts_per_step rows at a time. Not mapped by columns."""
     sft_coef: Positive = 0.1
     """Weight of that loss."""
     critic: Literal["shared", "separate"] = "shared"
@@ -283,7 +298,7 @@ class EvalSettings(Judging, Rewarding, Sampling, Job):
     samples_per_prompt: Size = 4
     """Replies to each prompt, from each model."""
     text: Location | None = None
-    """Held-out demonstrations or plain text for perplexity. By default the replies in data, if it has any."""
+    """Held-out demonstrations or plain text for perplexity. By default the replies in data. Not mapped by columns."""
 
 
 class PairsSettings(Rewarding, Sampling, Formatting, Job):
@@ -311,6 +326,8 @@ class InspectSettings(Formatting, Reading):
 
     model: Location | None = None
     """The model whose tokenizer and chat template to use."""
+    max_new_tokens: Count = 0
+    """In a file of prompts, the room that RL would leave for each reply."""
     trust_remote_code: bool = False
     """Run code that comes with a model."""
     as_json: bool = Field(False, alias="json")

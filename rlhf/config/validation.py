@@ -9,10 +9,12 @@ from pydantic import ValidationError
 
 from rlhf.algorithms import spelled_out
 from rlhf.config.paths import relocate
-from rlhf.config.schema import Settings
+from rlhf.config.schema import Job, Settings, Training
 from rlhf.errors import UserError
 
 S = TypeVar("S", bound=Settings)
+
+_ALWAYS_SAVED = Training.model_fields.keys() - {"model", *Job.model_fields}  # and seldom all typed by hand
 
 
 def validate(schema: type[S], values: dict[str, Any], prefix: str = "") -> S:
@@ -36,13 +38,16 @@ def validate(schema: type[S], values: dict[str, Any], prefix: str = "") -> S:
 
 def overridden(schema: type[Settings], file: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
     """The file under the flags. A saved config spells out what its algorithm and rank imply, which flags may undo."""
+    if isinstance(file.get("rl"), dict):
+        raise UserError("the config has a section for each stage, so it is one for `rlhf run`")
     if other := spelled_out(file):
         raise UserError(
             f"the config's algorithm is {file['algorithm']}, but its settings from estimator on are all {other}'s "
             "and would override it: delete them"
         )
     before, after = schema.implied(file), schema.implied(file | flags)
-    stale = {name for name in before if before[name] != after[name] and file.get(name, ...) == before[name]}
+    implied = [name for name in before if file.keys() >= _ALWAYS_SAVED and file.get(name, ...) == before[name]]
+    stale = {name for name in implied if before[name] != after[name]}
     if flags.keys() & {"steps", "epochs"}:  # two ways to say one thing
         stale |= {"steps", "epochs"}
     return {name: value for name, value in file.items() if name not in stale} | flags

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rlhf.control.checks import check_counts, check_fractions, check_positive
 from rlhf.control.environments import EnvSource, make_env, size_of
 from rlhf.control.network import MLP
 from rlhf.control.replay import ReplayBuffer, Transitions
 from rlhf.control.result import CurvePoint, Result, Stop, greedy
 from rlhf.control.schedule import Decay, value_at
+from rlhf.control.validation import check_counts, check_fractions, check_positive
 from rlhf.errors import UserError
 
 QFunction = Callable[[Tensor], Tensor]
@@ -57,8 +57,8 @@ def td_targets(batch: Transitions, online: QFunction, target: QFunction, double:
     return batch.rewards + batch.discounts * next_values.gather(-1, next_actions).squeeze(-1)
 
 
-def train_dqn(env: EnvSource, settings: DQNSettings | None = None, seed: int = 0, stop: Stop | None = None) -> Result:
-    env, settings, random = make_env(env), settings or DQNSettings(), np.random.default_rng(seed)
+def train_dqn(env: EnvSource, settings: DQNSettings, seed: int = 0, stop: Stop | None = None) -> Result:
+    env, random = make_env(env), np.random.default_rng(seed)
     num_actions = size_of(env.action_space, "actions")
     generator = torch.Generator().manual_seed(seed)
     online = MLP(env.observation_space, settings.hidden, num_actions, torch.relu, generator)

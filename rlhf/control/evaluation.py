@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from rlhf.control.checks import check_counts
 from rlhf.control.environments import EnvSource, make_env
 from rlhf.control.result import Policy, Stop
 from rlhf.control.trajectories import play
+from rlhf.control.validation import check_counts
 
 
 def evaluate(env: EnvSource, policy: Policy, episodes: int = 100, seed: int = 0, horizon: int = 10_000) -> np.ndarray:

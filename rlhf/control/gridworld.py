@@ -5,8 +5,8 @@ from typing import Self
 
 import numpy as np
 
-from rlhf.control.checks import check_counts, check_fractions
 from rlhf.control.mdp import FiniteMDP, MDPEnv, Outcome
+from rlhf.control.validation import check_counts, check_fractions
 from rlhf.errors import UserError
 
 START, FREE, WALL, GOAL, PIT = "S", ".", "#", "G", "X"

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import gymnasium as gym
 import numpy as np
 
-from rlhf.control.checks import check_counts
+from rlhf.control.validation import check_counts
 from rlhf.errors import UserError
 
 

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rlhf.control.checks import check_counts
 from rlhf.control.gridworld import WALL, GridWorld
 from rlhf.control.result import Result
+from rlhf.control.validation import check_counts
 from rlhf.errors import UserError
 
 if TYPE_CHECKING:

@@ -5,10 +5,10 @@ from typing import Any
 
 from rlhf.algorithms import PRESETS, Algorithm
 from rlhf.control.actor_critic import ActorCritic
-from rlhf.control.checks import check_counts, check_fractions, check_positive
 from rlhf.control.collector import Collector
 from rlhf.control.environments import EnvSource, make_env
 from rlhf.control.result import Result, Stop, greedy
+from rlhf.control.validation import check_counts, check_fractions, check_positive
 from rlhf.errors import UserError
 from rlhf.train.online import OnlineLoop
 from rlhf.train.update import Part, Updater
@@ -20,7 +20,7 @@ def control_preset(name: str, discount: float, **changes: Any) -> Algorithm:
     if name not in PRESETS:
         raise UserError(f"Unknown algorithm {name!r}. Choose from {', '.join(PRESETS)}.")
     preset = replace(PRESETS[name], discount=discount, value_clip=None, overlong_penalty=0.0)
-    classic = {"update_epochs": 2, "minibatches": 1, "gae_lambda": 0.95} if name == "ppo" else {}
+    classic: dict[str, Any] = {"update_epochs": 2, "minibatches": 1, "gae_lambda": 0.95} if name == "ppo" else {}
     return replace(preset, **classic | changes)
 
 

@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from rlhf.control.checks import check_counts, check_fractions, check_positive
 from rlhf.control.environments import EnvSource, make_env, size_of
 from rlhf.control.result import CurvePoint, Result, Stop, greedy
 from rlhf.control.schedule import Decay, value_at
 from rlhf.control.solvers import greedy_values
+from rlhf.control.validation import check_counts, check_fractions, check_positive
 
 
 @dataclass(frozen=True)
@@ -35,11 +35,9 @@ def epsilon_greedy(q_values: np.ndarray, epsilon: float, random: np.random.Gener
     return int(candidates[random.integers(len(candidates))])
 
 
-def train_q_learning(
-    env: EnvSource, settings: QLearningSettings | None = None, seed: int = 0, stop: Stop | None = None
-) -> Result:
+def train_q_learning(env: EnvSource, settings: QLearningSettings, seed: int = 0, stop: Stop | None = None) -> Result:
     """Move Q(s, a) toward r + discount · max Q(s′, ·) after each step. Honours `info["action_mask"]`."""
-    env, settings, random = make_env(env), settings or QLearningSettings(), np.random.default_rng(seed)
+    env, random = make_env(env), np.random.default_rng(seed)
     q_values = np.zeros((size_of(env.observation_space, "observations"), size_of(env.action_space, "actions")))
 
     def rule_out(state: int, info: dict) -> None:

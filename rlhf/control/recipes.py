@@ -39,7 +39,6 @@ GRID_WORLD: dict[str, Settings] = {
     "a2c": _grid_world("a2c"),
     "ppo": _grid_world("ppo"),
     "grpo": _grid_world("grpo", steps=30_000, entropy_coef=0.05),
-    # RLOO sums its gradient over an episode but averages the bonus, so the bonus must be larger.
     "rloo": _grid_world("rloo", steps=30_000, entropy_coef=0.04),
 }
 

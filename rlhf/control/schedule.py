@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from rlhf.control.checks import check_fractions
+from rlhf.control.validation import check_fractions
 
 
 @dataclass(frozen=True)

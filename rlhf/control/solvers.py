@@ -10,8 +10,8 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import spsolve
 
-from rlhf.control.checks import check_fractions, check_positive
 from rlhf.control.mdp import FiniteMDP
+from rlhf.control.validation import check_fractions, check_positive
 from rlhf.errors import UserError
 
 

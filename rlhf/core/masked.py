@@ -1,5 +1,6 @@
 """Ragged rows as padded tensors, and statistics that ignore the padding."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -39,3 +40,8 @@ def explained_variance(predictions: Tensor, targets: Tensor, mask: Tensor) -> Te
     """1 for perfect predictions, 0 for constant ones, and NaN when the targets do not vary."""
     total = variance(targets, mask)
     return torch.where(total > 0, 1 - variance(targets - predictions, mask) / total, torch.nan)
+
+
+def finite_mean(values: Sequence[float]) -> float:
+    finite = [value for value in values if math.isfinite(value)]
+    return sum(finite) / len(finite) if finite else math.nan

@@ -137,7 +137,7 @@ class Codec:
 
             def encode(context: Content, turn: Content = turns[index : index + 1]) -> Transcript:
                 text, ids = self._text.prompt(context)
-                return _joined(ids or self._text.start, self._text.reply(text, turn, chat=chat))
+                return Transcript.of(ids or self._text.start, self._text.reply(text, turn, chat=chat))
 
             context = as_turns(prompt, "user") + turns[:index] if chat else prompt
             try:
@@ -165,7 +165,7 @@ class Codec:
         def side(answer: Content) -> Transcript | str:
             try:
                 if isinstance(answer, str):
-                    return _joined(ids or self._text.start, self._text.reply(text, answer, chat=chat))
+                    return Transcript.of(ids or self._text.start, self._text.reply(text, answer, chat=chat))
                 transcripts, _ = self._transcripts(prompt, answer, float("inf"))
             except Unusable as reason:
                 return str(reason)
@@ -228,10 +228,6 @@ def _encode_each(examples: Sequence[S], encode: Callable[[S], tuple[list[T], boo
             items += encoded
             shortened += was_shortened
     return Encoded(items, dict(dropped), shortened)
-
-
-def _joined(prompt: Ids, reply: Ids) -> Transcript:
-    return Transcript(prompt + reply, ((len(prompt), len(prompt) + len(reply)),))
 
 
 def _extends(new: Transcript, old: Transcript) -> bool:

@@ -102,7 +102,9 @@ class Columns:
     def _fits(self, field: str, name: str) -> bool:
         prompt = self.names.get("prompt")
         if field == "input":
-            return prompt == "instruction"
+            # Beside a bare `prompt` it is left to reward functions, as the input of a test may be.
+            replies = {"completion", "response", "output", "chosen"} & {*self.found, *self.mapped}
+            return prompt in ("instruction", "question", "query") or (prompt == "prompt" and bool(replies))
         # Beside `prompt`, an `answer` is by custom the ground truth for a reward function.
         return not (name == "answer" and prompt in ("prompt", "problem", *CONVERSATION_COLUMNS))
 

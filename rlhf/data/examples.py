@@ -1,8 +1,8 @@
 """What a row of a user's file becomes: first typed text, then token ids."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 Message = dict[str, Any]
 Content = str | list[Message]
@@ -60,6 +60,12 @@ class Comparison:
     answers: tuple[Content, ...]
     pairs: tuple[Pair, ...]
 
+    def only(self, pairs: Sequence[Pair]) -> tuple["Comparison", list[int]]:
+        """With just `pairs` and the answers that they name, and where those answers stood."""
+        used = sorted({side for pair in pairs for side in (pair.chosen, pair.rejected)})
+        renumbered = tuple(Pair(used.index(pair.chosen), used.index(pair.rejected), pair.margin) for pair in pairs)
+        return Comparison(self.prompt, tuple(self.answers[side] for side in used), renumbered), used
+
 
 @dataclass(frozen=True, slots=True)
 class EncodedPrompt:
@@ -76,6 +82,10 @@ class Transcript:
     ids: Ids
     spans: tuple[tuple[int, int], ...]
     origin: Demonstration | None = field(default=None, compare=False, repr=False)
+
+    @classmethod
+    def of(cls, prompt: Ids, reply: Ids) -> Self:
+        return cls(prompt + reply, ((len(prompt), len(prompt) + len(reply)),))
 
 
 @dataclass(frozen=True, slots=True)

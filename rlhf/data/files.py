@@ -168,7 +168,7 @@ def _read_parquet(path: Path, file: IO[bytes]) -> Iterator[Any]:
 
     try:
         for batch in pyarrow.parquet.ParquetFile(file).iter_batches(batch_size=1024):
-            yield from batch.to_pylist()
+            yield from _records(batch)
     except pyarrow.ArrowException as error:
         raise UserError(f"Cannot read {path}: {error}") from None
 
@@ -192,7 +192,23 @@ def _read_dataset(source: str, path: Path, split: str | None) -> Iterable[Any]:
         dataset = dataset[name]
     elif split not in (None, dataset.split):
         raise UserError(f"{source} holds a single table, so it has no split named {split!r}.")
-    return chain.from_iterable(batch.to_pylist() for batch in dataset.with_format("arrow").iter(1024))
+    return chain.from_iterable(map(_records, dataset.with_format("arrow").iter(1024)))
+
+
+def _records(batch: Any) -> list[Any]:
+    """`datasets` stores values of mixed types, such as messages with differing keys, as JSON text."""
+    import pyarrow
+
+    def decoded(value: Any, kind: Any) -> Any:
+        if value is not None and isinstance(kind, pyarrow.JsonType):
+            return json.loads(value)
+        if isinstance(value, dict):
+            return {name: decoded(part, kind.field(name).type) for name, part in value.items()}
+        if isinstance(value, list) and hasattr(kind, "value_type"):
+            return [decoded(part, kind.value_type) for part in value]
+        return value
+
+    return [decoded(record, batch.schema) for record in batch.to_pylist()]
 
 
 def _numbered(source: str, records: Iterable[Any]) -> Iterator[Row]:

@@ -1,7 +1,6 @@
 """What training would see of a data set, as JSON or for the terminal."""
 
 import json
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
@@ -16,11 +15,10 @@ from rlhf.data.codec import Codec
 from rlhf.data.dataset import Data, to_record
 from rlhf.data.examples import Comparison, Encoded, Example, Preference, Transcript
 from rlhf.data.turns import text_of
+from rlhf.printable import printable
 
 _EXAMPLES = 3
 _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
-# Control characters could drive the terminal, and direction marks could reorder what it shows.
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -173,4 +171,4 @@ def _pieces(transcript: Transcript, codec: Codec) -> list[Piece]:
 
 
 def _plain(text: str, style: str = "") -> Text:
-    return Text(_UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text), style=style)
+    return Text(printable(text), style=style)

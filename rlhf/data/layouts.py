@@ -1,5 +1,7 @@
 """The shapes that people keep their data in, and which of them a set of columns is."""
 
+import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -29,6 +31,7 @@ EXPECTED = {
     "demonstrations": "prompt and completion; instruction and output; messages; or text",
     "prompts": "prompt",
 }
+_OBJECTS = re.compile(r"\s*\[\s*\{")
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,8 +49,15 @@ def recognise(columns: Columns, rows: Sequence[Row]) -> Layout:
     def has(*fields: str) -> bool:
         return all(field in columns for field in fields)
 
-    def repeats_a_prompt() -> bool:
-        return len({str(row.values.get(columns.names["prompt"])) for row in rows}) < len(rows)
+    def most_prompts_repeat() -> bool:
+        counts = Counter(str(row.values.get(columns.names["prompt"])) for row in rows)
+        return sum(count for count in counts.values() if count > 1) > len(rows) / 2
+
+    def lists_candidates() -> bool:
+        """A bare list under `answers` holds those that a reward function should accept."""
+        if columns.names["answers"] != "answers" or "answers" in asked or has("scores") or has("ranks"):
+            return True
+        return any(_OBJECTS.match(str(row.values.get("answers"))) for row in rows)
 
     def has_replies() -> bool:
         contents = (Fields(row, columns).content("prompt") for row in rows)
@@ -60,15 +70,15 @@ def recognise(columns: Columns, rows: Sequence[Row]) -> Layout:
             return Layout("chosen and rejected", "preferences", _each(parse_pair))
         if has("answer_a", "answer_b", "winner") and not asked & {"answers", "ranked"}:
             return Layout("two answers and a winner", "preferences", _each(parse_duel))
-        if has("prompt", "answers") or has("prompt", "ranked"):
+        if has("prompt", "ranked") or (has("prompt", "answers") and lists_candidates()):
             return Layout("several answers a row", "preferences", parse_rated_lists)
         for together in (("chosen", "rejected"), ("answer_a", "answer_b", "winner")):
-            found = [field for field in together if has(field) and (field != "winner" or field in asked)]
+            found = [field for field in together if has(field) and field in {"chosen", "rejected", *asked}]
             if found:
                 missing = " and ".join(field for field in together if not has(field))
                 raise columns.error(f"found {found[0]} but no {missing}. Map it with field=column.")
     if has("prompt", "completion") and "text" not in asked:
-        if asked & {"score", "rank"} or ((has("score") or has("rank")) and repeats_a_prompt()):
+        if asked & {"score", "rank"} or ((has("score") or has("rank")) and most_prompts_repeat()):
             return Layout("one rated answer a row", "preferences", parse_rated_rows)
         return Layout("prompt and completion", "demonstrations", _each(parse_completion))
     if has("prompt") and "text" not in asked:

@@ -10,7 +10,6 @@ from rlhf.data.examples import (
     Comparison,
     Content,
     EncodedComparison,
-    Pair,
     Prompt,
     Transcript,
     Unusable,
@@ -78,13 +77,8 @@ def usable_pairs(
             transcripts |= {pair.chosen: chosen, pair.rejected: rejected}
     if not pairs:
         return None
-    position = {old: new for new, old in enumerate(sorted(transcripts))}
-    usable = Comparison(
-        as_kept(comparison.prompt, kept),
-        tuple(comparison.answers[old] for old in position),
-        tuple(Pair(position[pair.chosen], position[pair.rejected], pair.margin) for pair in pairs),
-    )
-    return EncodedComparison(usable, tuple(transcripts[old] for old in position))
+    usable, used = replace(comparison, prompt=as_kept(comparison.prompt, kept)).only(pairs)
+    return EncodedComparison(usable, tuple(transcripts[side] for side in used))
 
 
 def as_kept(prompt: Prompt, kept: Content) -> Prompt:

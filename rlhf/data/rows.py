@@ -30,8 +30,10 @@ def _prompt(row: Fields) -> Content:
         return ""
     prompt = row.content("prompt")
     if isinstance(prompt, str):
-        if row.has("input"):
-            prompt = "\n\n".join(filter(None, (prompt, row.read("input", parse_text))))
+        extension = row.read("input", parse_text) if row.has("input") else ""
+        # Some data sets keep the parts beside the finished prompt. Alpaca's instruction never holds its input.
+        if row.columns.names["prompt"] != "prompt" or extension not in prompt:
+            prompt = "\n\n".join(filter(None, (prompt, extension)))
         # An instruction is addressed to someone, so it is a turn even for a model without a template.
         if row.columns.names["prompt"] == "instruction" or "system" in row.columns or row.has("history"):
             prompt = as_turns(prompt, "user")

@@ -53,6 +53,8 @@ def parse_turn(value: Any) -> Message:
     turn: Message = {"role": _ROLES[speaker], "content": parse_text(content)}
     if calls:
         turn["tool_calls"] = [_parse_call(call) for call in parse_functions(calls)]
+    if value.get("tools"):
+        turn["tools"] = parse_functions(value["tools"])
     return turn | {key: value[key] for key in _EXTRAS if value.get(key) is not None}
 
 

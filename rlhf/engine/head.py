@@ -35,7 +35,7 @@ class Head:
         if dtype == torch.float32 or self._softcap:
             return weight.to(dtype)
         # A shift of all logits changes no probability. GPT-2's lie near -100, where bf16 has steps of 0.5.
-        return torch.sub(weight, weight.mean(0), out=torch.empty_like(weight, dtype=dtype))
+        return torch.sub(weight, weight.float().mean(0), out=torch.empty_like(weight, dtype=dtype))
 
     def hidden_grad(self, grad: Tensor) -> Tensor:
         """[rows, hidden] from the gradient of the plain product, [rows, vocabulary]."""

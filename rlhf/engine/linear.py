@@ -4,11 +4,12 @@ from typing import Any
 
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
+from transformers.models.falcon.modeling_falcon import FalconLinear
 from transformers.pytorch_utils import Conv1D
 
 from rlhf.engine.products import product
 
-LINEAR_TYPES = (nn.Linear, Conv1D)
+LINEAR_TYPES = (nn.Linear, Conv1D, FalconLinear)  # other subclasses of Linear compute something else
 
 
 def is_linear(module: nn.Module | None) -> bool:

@@ -62,6 +62,17 @@ def load_tokenizer(name: str, compute: Compute) -> Any:
     return tokenizer
 
 
+def check_same_vocabulary(name: str, reference: str, compute: Compute) -> None:
+    if load_tokenizer(name, compute).get_vocab() != load_tokenizer(reference, compute).get_vocab():
+        raise UserError(f"{name} and the reference {reference} have different vocabularies")
+
+
+def short_name(model: str) -> str:
+    """A model that a run exported goes by the run's name."""
+    path = Path(model)
+    return path.parent.name if path.name in ("model", "adapter") else path.name
+
+
 def load_text_side(name: str, compute: Compute, **options: Any) -> tuple[Codec, int]:
     """A causal model's codec, with every stop token that it declares, and its context length. Reads no weights."""
     config, tokenizer = load_config(name, compute).get_text_config(), load_tokenizer(name, compute)

@@ -38,7 +38,7 @@ def action_count(transcript: Transcript) -> int:
 
 def transcript_of(prompt: Ids, reply: Reply) -> Transcript:
     """Exactly the sampled ids: nothing is decoded and encoded again."""
-    return Transcript(prompt + reply.ids, ((len(prompt), len(prompt) + len(reply.ids)),))
+    return Transcript.of(prompt, reply.ids)
 
 
 class Policy:
@@ -166,14 +166,10 @@ class Reference:
 def _check_head(model: Any, name: str) -> None:
     """The tiled head has to give the model's own distribution, and the model must not see ahead."""
     tokens = torch.arange(6, device=model.device)[None] % len(model.get_input_embeddings().weight)
-    outputs: list[Any] = []
-    with model.base_model.register_forward_hook(lambda module, inputs, output: outputs.append(output)):
-        expected = model(torch.cat([tokens, tokens.clamp(max=2)])).logits.float().log_softmax(-1)
+    expected = model(torch.cat([tokens, tokens.clamp(max=2)])).logits.float().log_softmax(-1)
     head = Head(model.get_output_embeddings(), model.config.get_text_config(), Mode())
-    if (
-        not outputs
-        or relative_error(head.logits(outputs[0].last_hidden_state[0], 1.0).log_softmax(-1), expected[0]) > 1e-3
-    ):
+    states = getattr(model.base_model(tokens), "last_hidden_state", None)
+    if states is None or relative_error(head.logits(states[0], 1.0).log_softmax(-1), expected[0]) > 1e-3:
         raise UserError(f"{name} is not supported: its logits are not a linear function of its last states")
     if relative_error(expected[1, :3], expected[0, :3]) > 1e-3:
         raise UserError(f"{name} is not a causal language model: its outputs depend on later tokens")

@@ -129,7 +129,8 @@ class _Project(torch.autograd.Function):
     ) -> Tensor:
         ctx.projection, ctx.before = projection, before
         ctx.save_for_backward(inputs, *weights_and_factors[len(projection.layers) :])
-        return product(before(inputs) if before else inputs, matrix, bias)
+        # Detached, since Falcon adds to the output in place, which autograd refuses for a view made in here.
+        return product(before(inputs) if before else inputs, matrix, bias).detach()
 
     @staticmethod
     def backward(ctx: Any, *output_grads: Tensor) -> tuple[Tensor | None, ...]:

@@ -122,8 +122,8 @@ class Sampler:
             logprobs.append(drawn)
             return torch.full_like(logits, -torch.inf).scatter_(1, tokens[:, None], 0.0)
 
-        def keep_state(module: Any, inputs: Any, output: Any) -> None:
-            states.append(output.last_hidden_state[:, -1].clone())
+        def keep_state(module: Any, inputs: tuple[Tensor, ...]) -> None:
+            states.append(inputs[0][:, -1].clone())
 
         inputs = torch.tensor(prompts, device=uniforms.device)
         plain = GenerationConfig(
@@ -131,7 +131,7 @@ class Sampler:
         )
         declared, self.model.generation_config = self.model.generation_config, plain
         try:
-            with self.trunk.autocast(), self.trunk.body.register_forward_hook(keep_state):
+            with self.trunk.autocast(), self.model.get_output_embeddings().register_forward_pre_hook(keep_state):
                 output = self.model.generate(inputs, attention_mask=torch.ones_like(inputs), logits_processor=[choose])
         finally:
             self.model.generation_config = declared

@@ -39,6 +39,8 @@ class Trunk:
         self.context = context_length(self.config, tokenizer)
         self.probe = probe.probe_sequences(tokenizer, self.context)
         self.obstacle = "not probed yet"
+        if self.device.type == "cuda":  # cuDNN's attention is planned anew for each shape, and few shapes here recur
+            torch.backends.cuda.enable_cudnn_sdp(False)
         if getattr(self.config, "attn_logit_softcapping", None):
             model.set_attn_implementation("eager")  # the default kernel leaves the cap out
 

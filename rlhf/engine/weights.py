@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from peft import LoraConfig, get_peft_model
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from rlhf.engine.linear import LINEAR_TYPES, Linear
 from rlhf.errors import UserError
@@ -33,7 +34,7 @@ class Weights:
                 r=lora_rank,
                 lora_alpha=2 * lora_rank,
                 target_modules=list(linear),
-                fan_in_fan_out=nn.Linear not in linear.values(),
+                fan_in_fan_out=Conv1D in linear.values(),
                 trainable_token_indices={name: list(token_rows) for name in self._embeddings} or None,
                 task_type="CAUSAL_LM" if model.can_generate() else None,
             )

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import special, stats
+import scipy
 
 from rlhf.evaluation.estimates import Array, Estimate, mean, ratio, share
 
@@ -23,13 +23,15 @@ def best_of_n(rewards: Array, judgements: Array) -> list[BestOfN]:
     if not complete.any():
         return []
     rewards, judgements = rewards[complete], judgements[complete]
-    below = stats.rankdata(rewards, "min", axis=1) - 1
-    up_to = stats.rankdata(rewards, "max", axis=1)
+    below = scipy.stats.rankdata(rewards, "min", axis=1) - 1
+    up_to = scipy.stats.rankdata(rewards, "max", axis=1)
     k = rewards.shape[1]
     curve = []
     for n in _draws(k):
         # The chance that the best of n has this reward, split evenly among the replies that tie on it.
-        picked = (special.comb(up_to, n) - special.comb(below, n)) / special.comb(k, n) / (up_to - below)
+        picked = (
+            (scipy.special.comb(up_to, n) - scipy.special.comb(below, n)) / scipy.special.comb(k, n) / (up_to - below)
+        )
         reward, judge = (mean((picked * scores).sum(axis=1)) for scores in (rewards, judgements))
         curve.append(BestOfN(n, math.log(n) - (n - 1) / n, reward, judge))
     return curve
@@ -41,7 +43,10 @@ def pass_at_k(passed: Array) -> dict[int, Estimate]:
     A prompt with fewer than k scored replies is left out at that k.
     """
     failed, scored = (passed == 0).sum(axis=1), np.isfinite(passed).sum(axis=1)
-    return {k: share(1 - ratio(special.comb(failed, k), special.comb(scored, k))) for k in _draws(passed.shape[1])}
+    return {
+        k: share(1 - ratio(scipy.special.comb(failed, k), scipy.special.comb(scored, k)))
+        for k in _draws(passed.shape[1])
+    }
 
 
 def _draws(most: int) -> list[int]:

@@ -8,8 +8,8 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+import scipy
 from numpy.typing import NDArray
-from scipy import special
 
 Array = NDArray[np.float64]
 
@@ -77,7 +77,7 @@ def mean(values: Array) -> Estimate:
     value, least, span = float(values.mean()), float(values.min()), float(np.ptp(values))
     if span == 0:
         return Estimate(least, least, least)
-    margin = float(special.stdtrit(len(values) - 1, 1 - TAIL) * values.std(ddof=1)) / math.sqrt(len(values))
+    margin = float(scipy.special.stdtrit(len(values) - 1, 1 - TAIL) * values.std(ddof=1)) / math.sqrt(len(values))
     skewed = share((values - least) / span)
     return Estimate(
         value, min(value - margin, least + span * skewed.low), max(value + margin, least + span * skewed.high)
@@ -107,4 +107,4 @@ def _lower_end(values: Array, weights: Array) -> float:
     # The beta distribution with the bootstrap's mean and variance: no draws, so no seed and no noise.
     variance = weights**2 @ (values - centre) ** 2 / (1 + weights @ weights)
     concentration = centre * (1 - centre) / variance - 1
-    return float(special.betaincinv(centre * concentration, (1 - centre) * concentration, TAIL))
+    return float(scipy.special.betaincinv(centre * concentration, (1 - centre) * concentration, TAIL))

@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 from collections.abc import Mapping
 from dataclasses import is_dataclass
 from pathlib import Path
@@ -13,15 +12,9 @@ import numpy as np
 
 from rlhf.evaluation.estimates import Estimate
 from rlhf.evaluation.table import cell
+from rlhf.printable import printable
 
-# Control codes drive terminals, direction overrides reorder text, and lone surrogates cannot be saved.
-UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 MAX_CHARACTERS_SHOWN = 4000
-
-
-def printable(text: str) -> str:
-    """The text, with whatever is not for display spelled out as an escape sequence."""
-    return UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
 
 
 def plain(value: Any) -> Any:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import cycle, islice
 
 import numpy as np
-from scipy.ndimage import uniform_filter1d
+import scipy
 
 from rlhf.evaluation.best_of import BestOfN
 from rlhf.evaluation.charts import COLOURS, GREY, Chart, Series, chart, estimates
@@ -125,7 +125,7 @@ def _logged(model: Candidate, x: str, y: str) -> Array:
 
 
 def _smooth(values: Array) -> Array:
-    return uniform_filter1d(values, len(values) // 20 * 2 + 1, mode="reflect")
+    return scipy.ndimage.uniform_filter1d(values, len(values) // 20 * 2 + 1, mode="reflect")
 
 
 def _thin(values: Array) -> Array:

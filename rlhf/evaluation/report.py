@@ -56,11 +56,6 @@ class Report:
     best_of_n: Sequence[BestOfN]
     notes: Mapping[str, str]
 
-    @property
-    def verdict(self) -> str:
-        """The first model's."""
-        return self.results[0].verdict.label
-
     def to_json(self) -> dict[str, Any]:
         """The first model's figures at the top level, then the reference's and every model's."""
         models = [result.to_json() for result in self.results]

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import scipy
 from numpy.typing import NDArray
-from scipy import special, stats
 
 from rlhf.errors import UserError
 from rlhf.evaluation.estimates import Array, Estimate, mean, ratio, share
@@ -75,7 +75,7 @@ def measure_pairs(pairs: Sequence[ScoredPair]) -> RewardFigures:
     prompts, groups = np.unique([pair.group for pair in scored], return_inverse=True)
     margins = np.array([pair.chosen_score - pair.rejected_score for pair in scored], dtype=float)
     extra_tokens = np.array([pair.chosen_tokens - pair.rejected_tokens for pair in scored], dtype=float)
-    correct, longer, confidence = outcome(margins), outcome(extra_tokens), special.expit(np.abs(margins))
+    correct, longer, confidence = outcome(margins), outcome(extra_tokens), scipy.special.expit(np.abs(margins))
 
     def rate(outcomes: Array, where: NDArray[np.bool_] | slice = slice(None)) -> Estimate:
         counts = np.bincount(groups[where]).astype(float)
@@ -96,8 +96,8 @@ def measure_pairs(pairs: Sequence[ScoredPair]) -> RewardFigures:
         accuracy_chosen_longer=rate(correct, extra_tokens > 0),
         accuracy_chosen_shorter=rate(correct, extra_tokens < 0),
         prefers_longer=rate(outcome(margins * extra_tokens)),
-        length_correlation=float(stats.spearmanr(tokens, scores).statistic) if varied else math.nan,
-        loss=float(-special.log_expit(margins).mean()),
+        length_correlation=float(scipy.stats.spearmanr(tokens, scores).statistic) if varied else math.nan,
+        loss=float(-scipy.special.log_expit(margins).mean()),
         confidence=float(confidence.mean()),
         calibration_error=sum(b.pairs * abs(b.confidence - b.accuracy.value) for b in calibration) / len(scored),
         pairs=len(scored),

@@ -1,7 +1,8 @@
 """The reward-model report: whether the model can be trusted as a reward."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ class RewardReport(RewardFigures):
     """The figures, with what to make of them."""
 
     notes: Mapping[str, str]
+    length_unit: str
 
     @property
     def verdict(self) -> str:
@@ -60,7 +62,7 @@ class RewardReport(RewardFigures):
 
     def write(self, folder: Path) -> None:
         """Write report.html and report.json."""
-        page = output.render("reward.html", report=self, rows=self._rows(), charts=self._charts())
+        page = output.render("reward.html", report=self, rows=self._rows(), charts=[*self._charts()])
         output.write(folder, page, self.to_json())
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
@@ -71,7 +73,7 @@ class RewardReport(RewardFigures):
         def row(label: str, meaning: str, figure: Estimate | float, spec: str = ".1%", headline: bool = False) -> Row:
             return Row(label, meaning, [cell(figure, spec)], headline)
 
-        return [
+        rows = [
             row("Accuracy", "Ties count half; 50% is chance", self.accuracy, headline=True),
             row("Longer answer wins", "In the labels", self.longer_wins, headline=True),
             row(
@@ -91,25 +93,30 @@ class RewardReport(RewardFigures):
             ),
             row("Loss", "Bradley-Terry; a constant model has 0.693", self.loss, ".3f"),
         ]
+        return rows if self.calibration else rows[:-2]
 
-    def _charts(self) -> list[Chart]:
-        accuracy = estimates([(each.confidence, each.accuracy) for each in self.calibration], COLOURS[0])
-        return [
-            chart(
+    def _charts(self) -> Iterator[Chart]:
+        if self.calibration:
+            accuracy = estimates([(each.confidence, each.accuracy) for each in self.calibration], COLOURS[0])
+            yield chart(
                 "Accuracy against confidence",
                 "A calibrated model follows the dashed line. Points below it are overconfident.",
                 "probability given to the preferred answer",
                 [Series([0.5, 1], [0.5, 1], GREY, "dashed"), accuracy],
-            ),
-            chart(
-                "Mean score against length",
-                "Level, unless the labels favour a length. RL is likely to follow a slope here.",
-                "tokens in the answer",
-                [estimates([(each.tokens, each.score) for each in self.score_by_length], COLOURS[0])],
-            ),
-        ]
+            )
+        yield chart(
+            "Mean score against length",
+            "Level, unless the labels favour a length. RL is likely to follow a slope here.",
+            f"{self.length_unit} in the answer",
+            [estimates([(each.tokens, each.score) for each in self.score_by_length], COLOURS[0])],
+        )
 
 
-def assess_reward_model(pairs: Sequence[ScoredPair], notes: Mapping[str, str]) -> RewardReport:
-    """Assess scores on held-out pairs. `notes` say where they came from."""
-    return RewardReport(**vars(measure_pairs(pairs)), notes=dict(notes))
+def assess_reward_model(
+    pairs: Sequence[ScoredPair], notes: Mapping[str, str], *, log_odds: bool = True, length_unit: str = "tokens"
+) -> RewardReport:
+    """`notes` say where the scores came from. Scores that are not `log_odds` claim no confidence to check."""
+    figures = measure_pairs(pairs)
+    if not log_odds:
+        figures = replace(figures, loss=math.nan, confidence=math.nan, calibration_error=math.nan, calibration=[])
+    return RewardReport(**vars(figures), notes=dict(notes), length_unit=length_unit)

@@ -7,8 +7,8 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from rlhf.evaluation.output import printable
 from rlhf.evaluation.table import Row
+from rlhf.printable import printable
 
 STYLES = {"good": "bold green", "unsure": "bold yellow", "bad": "bold red"}
 

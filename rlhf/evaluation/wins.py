@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import stats
+import scipy
 
 from rlhf.evaluation.estimates import TAIL, UNKNOWN, Array, Estimate, by_prompt, mean, ratio, share
 
@@ -76,10 +76,10 @@ def _gain_from_length(scores: Array, reference_scores: Array, sizes: Array, refe
     size, score = np.concatenate([ours, theirs], axis=1)
     if len(size) < 3 or np.ptp(size) == 0:
         return UNKNOWN
-    fit = stats.linregress(size, score)
+    fit = scipy.stats.linregress(size, score)
     change = sizes.mean() - reference_sizes.mean()
     value = float(fit.slope * change)
-    margin = float(stats.t.isf(TAIL, len(size) - 2) * np.nan_to_num(fit.stderr) * abs(change))
+    margin = float(scipy.stats.t.isf(TAIL, len(size) - 2) * np.nan_to_num(fit.stderr) * abs(change))
     return Estimate(value, value - margin, value + margin)
 
 

@@ -9,8 +9,9 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from functools import cache
-from importlib.util import module_from_spec, spec_from_file_location
+from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,15 @@ def import_function(spec: str) -> Callable[..., Any]:
     if not callable(function):
         raise UserError(f"the reward {spec} is not a function")
     return function
+
+
+def source_file(spec: str) -> Path | None:
+    """The file that holds the function. A notebook has none."""
+    place = spec.rpartition(":")[0]
+    if not place.endswith(".py"):
+        with suppress(ImportError, ValueError, AttributeError):
+            place = find_spec(place).origin or ""  # type: ignore[union-attr]
+    return Path(place) if Path(place).is_file() else None
 
 
 def _run_file(path: Path) -> Any:

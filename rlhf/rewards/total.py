@@ -3,10 +3,10 @@
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Self
 
 from rlhf.engine import Compute, Scorer
+from rlhf.engine.loading import short_name
 from rlhf.errors import UserError
 from rlhf.rewards.completion import Completion, Reward
 from rlhf.rewards.function import FunctionReward, import_function, names_function
@@ -44,9 +44,9 @@ class WeightedReward:
             if callable(spec) or names_function(spec):
                 rewards.append(FunctionReward(spec if callable(spec) else import_function(spec), columns))
             else:
-                scorer, path = Scorer.load(spec, compute), Path(spec)
+                scorer = Scorer.load(spec, compute)
                 label = unused.pop(0) if unused and scorer.model.config.num_labels > 1 else None
-                rewards.append(ModelReward(scorer, path.parent.name if path.name == "model" else path.name, label))
+                rewards.append(ModelReward(scorer, short_name(spec), label))
         if unused:
             raise UserError(f"the label {unused[0]} would have no effect: no classifier is left to take it")
         return cls(rewards, weights)
@@ -57,12 +57,12 @@ class WeightedReward:
         return sum(reward.shortened for reward in self.rewards if isinstance(reward, ModelReward))
 
     @property
-    def logit_scale(self) -> float:
+    def logit_scale(self) -> float | None:
         """For a lone reward model, what turns a difference of totals back into its Bradley-Terry log-odds."""
         match self.rewards, self._weights:
-            case [ModelReward() as model], [weight] if weight > 0:
+            case [ModelReward() as model], [weight] if weight > 0 and model.scorer.model.config.num_labels == 1:
                 return model.scorer.calibration.deviation / weight
-        return 1.0
+        return None
 
     def __call__(self, completions: Sequence[Completion]) -> list[Score]:
         """A reward that gives None for every reply to a prompt is left out of that prompt's sums.

@@ -1,7 +1,6 @@
 """What a run says in the terminal. Text from users and models is never read as markup or escape codes."""
 
 import math
-import re
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -10,13 +9,10 @@ from datetime import timedelta
 from rich.console import Console, RenderableType
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+from rlhf.printable import printable
+
 _SHOWN = {"reward": "reward", "kl": "KL", "accuracy": "accuracy"}
 _SECONDS_BETWEEN_LINES = 10
-
-
-def printable(text: str) -> str:
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 class Terminal:

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
+from datetime import timedelta
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,7 +11,7 @@ from typing import Any, TypeVar
 import psutil
 import torch
 from accelerate import Accelerator
-from accelerate.utils import gather_object
+from accelerate.utils import InitProcessGroupKwargs, gather_object
 from torch import Tensor
 
 from rlhf.errors import UserError
@@ -27,6 +28,7 @@ class Launched(Cluster):
     """
 
     _BUCKET = 2**24  # elements reduced at a time
+    _LONGEST_WAIT = timedelta(hours=2)  # for another process; a slow reward can outlast NCCL's ten minutes
 
     def __init__(self, trackers: Sequence[str] = (), folder: Path | None = None) -> None:
         for tracker in trackers:
@@ -38,7 +40,10 @@ class Launched(Cluster):
             if os.environ.get(f"ACCELERATE_USE_{mode}", "").lower() == "true":
                 raise UserError(f"{mode} launches are not supported: use a data-parallel Accelerate config")
         self.accelerator = Accelerator(
-            cpu=not torch.cuda.is_available(), log_with=list(trackers) or None, project_dir=folder
+            cpu=not torch.cuda.is_available(),
+            log_with=list(trackers) or None,
+            project_dir=folder,
+            kwargs_handlers=[InitProcessGroupKwargs(timeout=self._LONGEST_WAIT)],
         )
         self.rank = self.accelerator.process_index
         self.size = self.accelerator.num_processes
@@ -70,7 +75,8 @@ class Launched(Cluster):
         self.accelerator.init_trackers("rlhf", simple)
 
     def track(self, step: int, metrics: Mapping[str, float]) -> None:
-        self.accelerator.log(dict(metrics), step=step)
+        figures = {name: value for name, value in metrics.items() if name != "step"}  # Trackio reserves that name
+        self.accelerator.log(figures, step=step)
 
     def end_tracking(self) -> None:
         # Accelerate's own `end_training` would also end the process group, which later stages need.

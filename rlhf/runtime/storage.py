@@ -1,6 +1,5 @@
 """Writes that either happen whole or leave what was there."""
 
-import hashlib
 import json
 import math
 import os
@@ -15,8 +14,6 @@ from safetensors import SafetensorError
 from rlhf.errors import UserError
 
 FORMAT = 1  # of run.json and checkpoints
-
-_SAMPLES, _SAMPLE_BYTES = 256, 2**14
 
 
 @contextmanager
@@ -77,20 +74,3 @@ def read_record(path: Path) -> dict[str, Any]:
     if version != FORMAT:
         raise UserError(f"{path} has format {version}, and this release reads format {FORMAT}: upgrade rlhf")
     return record
-
-
-def fingerprint(name: str, *, with_code: bool) -> str:
-    """Tells a changed model folder or reward file from an unchanged one. A Hub name stands for itself."""
-    file, is_function, function = name.partition(".py:")
-    if is_function and with_code and (source := Path(f"{file}.py")).is_file():
-        return f"{function} in code {hashlib.sha256(source.read_bytes()).hexdigest()[:16]}"
-    if not Path(name).is_dir():
-        return name
-    digest = hashlib.sha256()
-    for weights in sorted([*Path(name).glob("*.safetensors"), *Path(name).glob("*model*.bin")]):
-        size = weights.stat().st_size  # samples spread over the file catch any training
-        with weights.open("rb") as handle:
-            for offset in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
-                handle.seek(offset)
-                digest.update(handle.read(_SAMPLE_BYTES))
-    return f"weights {digest.hexdigest()[:16]}"

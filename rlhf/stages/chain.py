@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from rlhf import data
-from rlhf.config.validation import plain
+from rlhf.config.chain import as_config
 from rlhf.engine.loading import Compute, load_config
 from rlhf.errors import UserError
 from rlhf.rewards.function import import_function, names_function
 from rlhf.runtime.folder import RunFolder
 from rlhf.runtime.storage import replacing
 from rlhf.stages.evaluate import Evaluation
-from rlhf.stages.labelling import Pairs
 from rlhf.stages.online import Online
+from rlhf.stages.pairs import Pairs
 from rlhf.stages.stage import Result, Stage, perform, start
 from rlhf.stages.supervised import SFT, RewardTraining
 from rlhf.stages.training import Callback, TrainingStage
@@ -30,10 +30,9 @@ _COPIED = ("rl/model", "rl/metrics.jsonl", "rl/prompts_seen.json", "eval/report.
 
 def run_chain(out: Path, stages: Mapping[str, Any], callbacks: Sequence[Callback] = ()) -> Result:
     cluster, terminal, compute = start(stages["rl"])
-    sections = {name: _own_settings(settings, out) for name, settings in stages.items()}
+    config = as_config(out, stages)
     for name, settings in stages.items():
-        _check_inputs(name, {key: getattr(settings, key) for key in sections[name]}, compute)
-    config = {"model": next(iter(stages.values())).model, "out": str(out), **sections}
+        _check_inputs(name, settings, out, compute)
     folder, summary = RunFolder(out, {"command": "run"}), {}
 
     def begin() -> None:
@@ -70,24 +69,19 @@ def run_chain(out: Path, stages: Mapping[str, Any], callbacks: Sequence[Callback
     return Result(out, summary)
 
 
-def _own_settings(settings: Any, out: Path) -> dict[str, Any]:
-    """Without the links between stages, so that the saved config can be run into another folder."""
-
-    def is_link(value: Any) -> bool:
-        value = value[0] if isinstance(value, list) and len(value) == 1 else value
-        return isinstance(value, str) and any(Path(value).is_relative_to(out / name) for name in _STAGES)
-
-    return {name: value for name, value in plain(settings).items() if not is_link(value)}
-
-
-def _check_inputs(name: str, section: Mapping[str, Any], compute: Compute) -> None:
+def _check_inputs(name: str, settings: Any, out: Path, compute: Compute) -> None:
     """A later stage's missing file, column or model should not come to light after hours of earlier ones."""
-    if "data" in section:
-        rows = data.load(section["data"], columns=section["columns"], split=section["split"])
+
+    def given(*keys: str) -> list[str]:
+        values = (getattr(settings, key, None) for key in keys)
+        specs = (spec for value in values for spec in (value if isinstance(value, list) else [value]))
+        made_here = [out / stage for stage in _STAGES]
+        return [spec for spec in specs if isinstance(spec, str) and not any(map(Path(spec).is_relative_to, made_here))]
+
+    for source in given("data"):
+        rows = data.load(source, columns=settings.columns, split=settings.split)
         {"sft": rows.demonstrations, "reward": rows.comparisons}.get(name, rows.prompts)()
-    for source in filter(None, map(section.get, ("sft_data", "text"))):
+    for source in given("sft_data", "text"):
         data.load(source).demonstrations()
-    for value in filter(None, map(section.get, ("model", "reference", "reward", "judge"))):
-        for spec in value if isinstance(value, list) else [value]:
-            if isinstance(spec, str):
-                import_function(spec) if names_function(spec) else load_config(spec, compute)
+    for spec in given("model", "reference", "reward", "judge"):
+        import_function(spec) if names_function(spec) else load_config(spec, compute)

@@ -6,12 +6,15 @@ from itertools import count
 from rlhf.config.schema import ChatSettings
 from rlhf.data import Content, Message, Prompt
 from rlhf.engine import Policy
+from rlhf.engine.loading import check_same_vocabulary
 from rlhf.stages.stage import start
 
 
 def chat(settings: ChatSettings) -> None:
     """Both models answer the same conversation, which goes on from the trained model's reply."""
     _, terminal, compute = start(settings)
+    if settings.reference:
+        check_same_vocabulary(settings.model, settings.reference, compute)
     names = {"model": settings.model, "reference": settings.reference}
     models = {role: Policy.load(name, compute, format=settings.format) for role, name in names.items() if name}
     codec, context = models["model"].codec, min(model.trunk.context for model in models.values())

@@ -5,12 +5,12 @@ import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from rlhf.core.masked import finite_mean
 from rlhf.data import EncodedPrompt
 from rlhf.engine import Policy
 from rlhf.evaluation import Sample
 from rlhf.stages.examiner import Examiner
 from rlhf.stages.selection import Checked, Selection
-from rlhf.train.language import finite_mean
 
 MOST_PROMPTS = 64
 _REPLIES, _MOST_REPLIES_A_PROMPT = 128, 16

@@ -8,8 +8,7 @@ from rlhf.config.schema import EvalSettings
 from rlhf.config.validation import plain
 from rlhf.data.turns import text_of
 from rlhf.engine import Policy, Reference
-from rlhf.engine.loading import load_tokenizer
-from rlhf.errors import UserError
+from rlhf.engine.loading import check_same_vocabulary, short_name
 from rlhf.evaluation import Candidate, compare
 from rlhf.stages import lineage
 from rlhf.stages.examiner import Examined, Examiner
@@ -25,10 +24,9 @@ class Evaluation(Stage[EvalSettings]):
     def work(self) -> dict[str, Any]:
         settings = self.settings
         reward, judge = self.load_reward(settings), self.load_judge(settings)
-        reference = Policy.load(settings.reference, self.compute)
         for name in settings.model:
-            if load_tokenizer(name, self.compute).get_vocab() != reference.codec.tokenizer.get_vocab():
-                raise UserError(f"{name} and the reference {settings.reference} have different vocabularies")
+            check_same_vocabulary(name, settings.reference, self.compute)
+        reference = Policy.load(settings.reference, self.compute)
         # All models get the first one's ids, since it knows the format that it was trained in.
         policy = Policy.load(settings.model[0], self.compute)
         self.describe(settings.model[0], policy)
@@ -39,8 +37,8 @@ class Evaluation(Stage[EvalSettings]):
 
         frozen = Reference(reference, adapter_off=False)
         self._examiner = Examiner(frozen, reward, judge, settings, settings.samples_per_prompt, self.cluster)
-        names = [*map(lineage.short_name, settings.model)]
-        baseline, candidates = self._candidate(0, lineage.short_name(settings.reference), reference, []), []
+        names = [*map(short_name, settings.model)]
+        baseline, candidates = self._candidate(0, short_name(settings.reference), reference, []), []
         for index, name in enumerate(settings.model):
             policy = Policy.load(name, self.compute) if index else policy
             label = names[index] if names.count(names[index]) == 1 else name
@@ -67,6 +65,8 @@ class Evaluation(Stage[EvalSettings]):
             note += ". NOT HELD OUT: training saw every one, so these figures may flatter the model"
         elif len(unseen) < len(by_hash):
             note += f", leaving out {len(by_hash) - len(unseen)} that training saw"
+        if unknown := [short_name(name) for name in self.settings.model if not lineage.seen_prompts(name)]:
+            note += f". No run folder says what {', '.join(unknown)} trained on, so these may not be held out"
         self.notes["prompts used"] = note
         self.terminal.say(f"eval: using {note}")
         return chosen
@@ -76,7 +76,7 @@ class Evaluation(Stage[EvalSettings]):
             return []
         source = data.load(self.settings.text) if self.settings.text else self.data
         unseen = [each for each in source.demonstrations() if data.prompt_hash(each) not in self._seen]
-        encoded = policy.codec.encode_demonstrations(unseen[:_MOST_TEXTS], self.longest(policy.trunk.context))
+        encoded = policy.codec.encode_demonstrations(unseen[:_MOST_TEXTS], self.settings.longest(policy.trunk.context))
         self.notes["perplexity"] = (
             f"on {len(encoded.items)} unseen texts of {source.source} "
             f"({encoded.shortened} shortened, {sum(encoded.dropped.values())} dropped)"

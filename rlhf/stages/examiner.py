@@ -9,7 +9,7 @@ from rlhf.engine import Policy, Reference
 from rlhf.evaluation import Sample
 from rlhf.rewards.total import WeightedReward
 from rlhf.runtime.cluster import Cluster
-from rlhf.train.language import answer
+from rlhf.train.answers import answer
 
 
 @dataclass(frozen=True)

@@ -3,13 +3,13 @@
 import json
 
 from rlhf import data
-from rlhf.config.schema import LONGEST_BY_DEFAULT, InspectSettings
+from rlhf.config.schema import InspectSettings
 from rlhf.runtime.console import Terminal
 
 
 def inspect(settings: InspectSettings) -> data.Inspection:
     rows = data.load(settings.data, columns=settings.columns, split=settings.split)
-    codec, context = None, LONGEST_BY_DEFAULT
+    codec, longest = None, 0
     if settings.model:
         from rlhf.engine.loading import Compute, load_text_side
         from rlhf.runtime.process import quiet_libraries
@@ -17,7 +17,8 @@ def inspect(settings: InspectSettings) -> data.Inspection:
         quiet_libraries()
         compute = Compute(trust_remote_code=settings.trust_remote_code)
         codec, context = load_text_side(settings.model, compute, format=settings.format)
-    inspection = data.inspect(rows, codec, settings.max_length or min(context, LONGEST_BY_DEFAULT))
+        longest = settings.longest_prompt(context, settings.max_new_tokens if rows.kind == "prompts" else 0)
+    inspection = data.inspect(rows, codec, longest)
     if settings.as_json:
         print(json.dumps(inspection.to_json(), indent=2, default=str))
     else:

@@ -27,8 +27,3 @@ def record_seen(out: Path, parent_model: str, items: Iterable[object]) -> None:
 
 def history(model: str) -> list[dict[str, Any]]:
     return [json.loads(line) for line in _beside(model, "metrics.jsonl").splitlines()]
-
-
-def short_name(model: str) -> str:
-    path = Path(model)
-    return path.parent.name if path.name in ("model", "adapter") else path.name

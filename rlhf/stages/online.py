@@ -103,7 +103,7 @@ class Online(TrainingStage[OnlineSettings]):
 
     def _imitation(self, source: str) -> Callable[[int], Iterator[Term]]:
         settings, policy, rows = self.settings, self.policy, data.load(source)
-        encoded = policy.codec.encode_demonstrations(rows.demonstrations(), self.longest(policy.trunk.context))
+        encoded = policy.codec.encode_demonstrations(rows.demonstrations(), self.settings.longest(policy.trunk.context))
         self.demonstrations = items = self.split(self.kept(encoded, "rows", rows), source)[0]
 
         def terms(step: int) -> Iterator[Term]:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 import torch
 
 from rlhf import data
-from rlhf.config.schema import LONGEST_BY_DEFAULT, Job, Judging, Rewarding, Running
+from rlhf.config.schema import Job, Judging, Rewarding, Running
 from rlhf.config.validation import plain
 from rlhf.engine import Budget, Compute, Policy, Scorer
 from rlhf.errors import UserError
@@ -20,18 +20,13 @@ from rlhf.runtime.console import Terminal
 from rlhf.runtime.folder import RunFolder
 from rlhf.runtime.launch import Launched
 from rlhf.runtime.process import quiet_libraries
-from rlhf.runtime.storage import fingerprint, writing
+from rlhf.runtime.storage import writing
+from rlhf.stages.identity import identity
 
 S = TypeVar("S", bound=Job)
 T = TypeVar("T")
 
 _PROMPTS_A_ROUND = 32  # for each process
-
-# A job may be continued with other values of these.
-_FREE = {
-    *("out", "steps", "epochs", "save_every", "keep_checkpoints", "trackers", "trust_remote_code"),
-    *("micro_batch_tokens", "activation_checkpointing", "precision"),
-}
 
 
 @dataclass(frozen=True)
@@ -82,20 +77,9 @@ class Stage(Generic[S]):
         self.cluster, self.terminal, self.compute = start(settings)
         self.data = data.load(settings.data, columns=settings.columns, split=settings.split)
         self.notes: dict[str, str] = {}
-        self.folder = RunFolder(self.out, self._identity())
-
-    def _identity(self) -> dict[str, Any]:
-        """Data and models count by their contents, so they may move but not change."""
-        identity = {name: value for name, value in plain(self.settings).items() if name not in _FREE}
-        for name in ("model", "reference", "reward", "judge"):
-            if value := identity.get(name):
-                specs = value if isinstance(value, list) else [value]
-                identity[name] = [fingerprint(spec, with_code=not self.RESUMES) for spec in specs]
-        for name in ("data", "sft_data", "text"):
-            if identity.get(name):
-                rows = self.data if name == "data" else data.load(identity[name])
-                identity[name] = f"{rows.rows} rows, contents {rows.fingerprint}"
-        return {"command": self.COMMAND, **identity}
+        self.folder = RunFolder(
+            self.out, {"command": self.COMMAND} | identity(settings, self.data, with_code=not self.RESUMES)
+        )
 
     def __enter__(self) -> Self:
         try:
@@ -142,6 +126,17 @@ class Stage(Generic[S]):
                 advance(len(results), {})
         return results
 
+    def scoring_rounds(self, reward: WeightedReward, count: int, work: Callable[[list[int]], list[T]]) -> list[T]:
+        """Spreads each round over the processes, and reports what the reward had to shorten."""
+
+        def spread(span: range) -> list[T]:
+            return self.cluster.map(lambda mine: work([span[index] for index in mine]), [1] * len(span))
+
+        results = self.in_rounds(self.COMMAND, count, spread)
+        if shortened := sum(self.cluster.gather([reward.shortened])):
+            self.terminal.say(f"{self.COMMAND}: {shortened} texts were shortened to fit a reward model's context")
+        return results
+
     def work(self) -> dict[str, Any]:
         """Loads, calls `begin` once nothing can be wrong with the input, works, and returns closing figures."""
         raise NotImplementedError
@@ -169,12 +164,6 @@ class Stage(Generic[S]):
             line += f", on the slower padded path since it has {model.trunk.obstacle}"
         self.terminal.say(line)
 
-    def longest(self, context: int) -> int:
-        """The most tokens of prompt plus reply."""
-        if self.settings.max_length and self.settings.max_length > context:
-            raise UserError(f"max_length is {self.settings.max_length}, but the model's context is {context} tokens")
-        return self.settings.max_length or min(context, LONGEST_BY_DEFAULT)
-
     def kept(self, encoded: data.Encoded[T], unit: str, source: data.Data | None = None) -> list[T]:
         """Reports every row that was dropped or shortened, and refuses to go on with none."""
         source = source or self.data
@@ -188,14 +177,10 @@ class Stage(Generic[S]):
         self.terminal.say(f"{self.COMMAND}: {Path(source.source).name}: {line}")
         return encoded.items
 
-    def prompts(self, policy: Policy, max_new_tokens: int, context: int | None = None) -> list[data.EncodedPrompt]:
+    def prompts(self, policy: Policy, max_new_tokens: int) -> list[data.EncodedPrompt]:
         """The data's prompts, each with room for a whole reply."""
-        longest = self.longest(context or policy.trunk.context)
-        if max_new_tokens >= longest:
-            raise UserError(
-                f"max_new_tokens is {max_new_tokens}, which leaves no room for a prompt in {longest} tokens"
-            )
-        return self.kept(policy.codec.encode_prompts(self.data.prompts(), longest - max_new_tokens), "prompts")
+        longest = self.settings.longest_prompt(policy.trunk.context, max_new_tokens)
+        return self.kept(policy.codec.encode_prompts(self.data.prompts(), longest), "prompts")
 
     def load_reward(self, settings: Rewarding) -> WeightedReward:
         return self._load(settings.reward, settings.reward_weight, settings.reward_label)

@@ -31,7 +31,7 @@ class SupervisedStage(TrainingStage[S]):
     ) -> SupervisedLoop[Any]:
         settings = self.settings
         train, self.held_out = self.split(items)
-        if isinstance(objective, offline.Preference):
+        if isinstance(objective, offline.PairwiseLoss):
             train = [part for item in train for part in offline.divide(item, settings.batch_size)]
         epoch = steps_per_epoch([objective.size(item) for item in train], settings.batch_size)
         self.steps = settings.steps or settings.epochs * epoch
@@ -39,7 +39,7 @@ class SupervisedStage(TrainingStage[S]):
         return self.supervised
 
     def comparisons(self, model: Policy | Scorer, purpose: Literal["policy", "reward"]) -> list[data.EncodedComparison]:
-        longest = self.longest(model.trunk.context)
+        longest = self.settings.longest(model.trunk.context)
         return self.kept(model.codec.encode_comparisons(self.data.comparisons(), longest, purpose=purpose), "pairs")
 
 
@@ -68,7 +68,7 @@ class SFT(_PolicyStage[SFTSettings]):
         demonstrations = self.data.demonstrations()
         self.policy = policy = self.load_policy(chat_template=self.settings.chat_template, train_fresh_tokens=True)
         items = self.kept(
-            policy.codec.encode_demonstrations(demonstrations, self.longest(policy.trunk.context)), "rows"
+            policy.codec.encode_demonstrations(demonstrations, self.settings.longest(policy.trunk.context)), "rows"
         )
         return self.make_loop(offline.Imitation(policy, self.cluster), items, policy.weights.trainable)
 
@@ -79,7 +79,7 @@ class DPO(_PolicyStage[DPOSettings]):
     def build(self) -> SupervisedLoop[Any]:
         self.policy = policy = self.load_policy()
         scores = offline.implicit_rewards(policy, self.load_reference(policy), self.settings.kl_coef)
-        objective = offline.Preference(scores, policy.trunk, self.cluster)
+        objective = offline.PairwiseLoss(scores, policy.trunk, self.cluster)
         return self.make_loop(objective, self.comparisons(policy, "policy"), policy.weights.trainable)
 
 
@@ -92,7 +92,7 @@ class RewardTraining(SupervisedStage[RewardSettings]):
             settings.model, self.compute, lora_rank=settings.lora_rank, format=settings.format
         )
         self.describe(settings.model, scorer)
-        objective = offline.Preference(offline.model_scores(scorer), scorer.trunk, self.cluster)
+        objective = offline.PairwiseLoss(offline.model_scores(scorer), scorer.trunk, self.cluster)
         return self.make_loop(objective, self.comparisons(scorer, "reward"), scorer.weights.trainable)
 
     def export(self) -> dict[str, Any]:

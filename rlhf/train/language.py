@@ -1,24 +1,24 @@
 """A language model as the online loop's agent, and prompts with a reward as its source of episodes."""
 
-import math
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rlhf.core.masked import finite_mean
 from rlhf.data.examples import EncodedPrompt, Transcript
 from rlhf.engine import Policy, Reference, Reply
 from rlhf.engine.critic import Critic
-from rlhf.engine.policy import per_action, transcript_of
+from rlhf.engine.policy import per_action
 from rlhf.rewards.completion import Completion
 from rlhf.rewards.total import Score, WeightedReward
 from rlhf.runtime.cluster import Cluster
+from rlhf.train.answers import answer
 from rlhf.train.episodes import Decisions, Episode, Rollout
 from rlhf.train.order import stream
 
@@ -45,30 +45,6 @@ class LanguageAgent:
             return [torch.zeros_like(reply.logprobs) for reply in replies]
         states = {trace: reply.states for trace, reply in zip(traces, replies, strict=True)}
         return per_action(self.policy.trunk, traces, lambda batch: critic(batch, torch.cat([states[t] for t in batch])))
-
-
-@dataclass(frozen=True)
-class Answer:
-    """A sampled reply, as ids for the models and as text for the rewards."""
-
-    reply: Reply
-    transcript: Transcript
-    completion: Completion
-
-
-def answer(
-    policy: Policy, prompts: Sequence[EncodedPrompt], seeds: Sequence[Sequence[int]], samples: int, **sampling: Any
-) -> list[Answer]:
-    """`samples` replies to each prompt in turn, drawn with that prompt's seed."""
-    rows = [prompt for prompt in prompts for _ in range(samples)]
-    row_seeds = [(*seed, sample) for seed in seeds for sample in range(samples)]
-    replies = policy.sample([row.ids for row in rows], row_seeds, **sampling)
-    return [
-        Answer(
-            reply, transcript_of(row.ids, reply), Completion(row.prompt, policy.codec.reply_text(reply.ids), reply.ids)
-        )
-        for row, reply in zip(rows, replies, strict=True)
-    ]
 
 
 @dataclass(frozen=True)
@@ -154,8 +130,3 @@ class PromptSource:
         started = time.perf_counter()
         yield
         self._seconds[f"{phase}_seconds"] = time.perf_counter() - started
-
-
-def finite_mean(values: Sequence[float]) -> float:
-    finite = [value for value in values if math.isfinite(value)]
-    return sum(finite) / len(finite) if finite else math.nan

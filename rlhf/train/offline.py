@@ -1,7 +1,7 @@
 """The objectives of the supervised loop."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import accumulate
 
 import torch
@@ -39,7 +39,7 @@ class Imitation:
 
 
 @dataclass(frozen=True)
-class Preference:
+class PairwiseLoss:
     """The Bradley-Terry loss on `scores`, with every pair weighted equally and each answer scored once."""
 
     scores: Scores
@@ -81,13 +81,7 @@ def divide(item: EncodedComparison, most_pairs: int) -> list[EncodedComparison]:
         return [item]
     parts = []
     for start in range(0, len(item.comparison.pairs), most_pairs):
-        pairs = item.comparison.pairs[start : start + most_pairs]
-        used = sorted({side for pair in pairs for side in (pair.chosen, pair.rejected)})
-        comparison = replace(
-            item.comparison,
-            answers=tuple(item.comparison.answers[side] for side in used),
-            pairs=tuple(replace(p, chosen=used.index(p.chosen), rejected=used.index(p.rejected)) for p in pairs),
-        )
+        comparison, used = item.comparison.only(item.comparison.pairs[start : start + most_pairs])
         parts.append(EncodedComparison(comparison, tuple(item.transcripts[side] for side in used)))
     return parts
 

@@ -42,7 +42,7 @@ class OnlineLoop(Generic[Trace]):
         self.steps_done = self.draws = 0
 
     def step(self) -> dict[str, float]:
-        episodes, metrics = self._collect()
+        episodes, draws, metrics = self._collect()
         if episodes:
             started = time.perf_counter()
             batch = Batch.of(episodes)
@@ -57,11 +57,11 @@ class OnlineLoop(Generic[Trace]):
             metrics |= {"kl_coef": self.kl.coef, "update_seconds": time.perf_counter() - started}
             self.kl = self.kl.after(metrics["kl"])
         self.steps_done += 1
-        self.draws += int(metrics.get("draws", 1))
+        self.draws += draws
         return metrics
 
-    def _collect(self) -> tuple[list[Episode[Trace]], dict[str, float]]:
-        """The episodes to learn from. Metrics describe the first draw, before any filtering."""
+    def _collect(self) -> tuple[list[Episode[Trace]], int, dict[str, float]]:
+        """The episodes to learn from, the draws that they took, and metrics of the first draw before any filtering."""
         rollout = self.source.collect(self.draws)
         groups, draws = _scored_groups(rollout.episodes), 1
         if not groups:
@@ -77,7 +77,7 @@ class OnlineLoop(Generic[Trace]):
                 draws += 1
             groups, metrics["draws"] = groups[:wanted], draws
         episodes = [replace(episode, group=number) for number, group in enumerate(groups) for episode in group]
-        return episodes, metrics
+        return episodes, draws, metrics
 
     def _varied(self, groups: list[list[Episode[Trace]]]) -> list[list[Episode[Trace]]]:
         """The groups in which some episode did better than another."""

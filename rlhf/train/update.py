@@ -13,6 +13,7 @@ from rlhf.errors import UserError
 from rlhf.runtime.cluster import Cluster
 
 _SKIPS_IN_A_ROW = 5
+_WARMUP_SHARE = 0.05
 
 
 @dataclass(frozen=True)
@@ -52,9 +53,9 @@ def constant(step: int) -> float:
     return 1.0
 
 
-def linear_decay(steps: int, warmup_share: float = 0.05) -> Callable[[int], float]:
+def linear_decay(steps: int) -> Callable[[int], float]:
     """The learning rate's factor at each step from 0: up to 1 in a straight line, then down toward 0."""
-    warmup = int(steps * warmup_share)
+    warmup = int(steps * _WARMUP_SHARE)
     return lambda step: (step + 1) / (warmup + 1) if step < warmup else max(steps - step, 0) / (steps - warmup)
 
 

@@ -3,7 +3,7 @@ import yaml
 
 import rlhf
 from rlhf.cli import COMMANDS, parse
-from rlhf.config.chain import plan
+from rlhf.config.chain import as_config, plan
 from rlhf.config.files import read_config, recipes
 from rlhf.config.schema import OnlineSettings, SFTSettings
 from rlhf.config.validation import overridden, plain, validate
@@ -94,6 +94,36 @@ def test_a_malformed_config_names_its_line(text, cause, tmp_path):
     (tmp_path / "c.yaml").write_text(text)
     with pytest.raises(UserError, match=cause):
         read_config(tmp_path / "c.yaml")
+
+
+def test_a_flag_undoes_the_rate_that_a_saved_config_implied_but_not_a_typed_one():
+    saved, typed = plain(validate(OnlineSettings, BASE)), BASE | {"learning_rate": OnlineSettings.LEARNING_RATES[0]}
+    rates = [validate(OnlineSettings, overridden(OnlineSettings, file, {"lora_rank": 0})) for file in (saved, typed)]
+    assert tuple(each.learning_rate for each in rates) == OnlineSettings.LEARNING_RATES[::-1]
+
+
+@pytest.mark.parametrize("recipe", ["quickstart", "checkable", "chat"])
+def test_flags_act_on_a_saved_chain_as_on_its_recipe(recipe):
+    file = read_config(recipe)
+    for flags in ({}, {"model": "other", "out": "new", "rl": {"data": "mine", "max_new_tokens": 9}}):
+        assert plan(as_config(*plan(file, {})), flags) == plan(file, flags)
+
+
+def test_a_recipe_for_another_command_is_named_as_such():
+    with pytest.raises(UserError, match="one for `rlhf run`"):
+        rlhf.grpo("checkable")
+    with pytest.raises(UserError, match="with an rl section"):
+        rlhf.run("ppo")
+
+
+def test_a_winners_label_may_be_a_number():
+    assert validate(OnlineSettings, BASE | {"columns": {"a_wins": 1}}).columns == {"a_wins": "1"}
+
+
+def test_a_recipe_that_cannot_be_copied_says_why(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(UserError, match="cannot write to"):
+        rlhf.recipe(name="ppo", out=tmp_path / "file")
 
 
 def test_steps_and_epochs_exclude_each_other_and_a_flag_for_one_replaces_the_files_other():

@@ -74,6 +74,17 @@ def test_parquet_and_saved_folders_read_like_text(tmp_path):
         load(str(tmp_path / "rows.parquet"), split="test")
 
 
+def test_values_of_mixed_types_come_back_from_datasets_as_they_were_written(tmp_path):
+    turns = [{"role": "user", "content": "Hi", "name": "A"}], [{"role": "user", "content": "Ho"}]
+    rows = [{"prompt": prompt, "answer": answer} for prompt, answer in zip(turns, (4, "four"), strict=True)]
+    features = datasets.Features(prompt=datasets.List(datasets.Json()), answer=datasets.Json())
+    table = datasets.Dataset.from_list(rows, features)
+    table.to_parquet(tmp_path / "rows.parquet")
+    table.save_to_disk(tmp_path / "saved")
+    for name in ("rows.parquet", "saved"):
+        assert [{"prompt": each.content, **each.columns} for each in load(str(tmp_path / name)).prompts()] == rows
+
+
 def test_a_hub_name_goes_to_datasets_with_its_subset_and_split(monkeypatch):
     calls = []
 

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from rlhf.data import Codec, Demonstration, Prompt
+from rlhf.data.dataset import to_record
 from rlhf.errors import UserError
 
 
@@ -128,6 +129,9 @@ def test_rated_rows_give_every_pair_that_has_a_winner(load_rows):
     [
         ({"prompt": Q, "completion": GOOD}, Q, GOOD),
         ({"question": Q, "answer": 42}, Q, "42"),
+        ({"question": Q, "context": "Noon.", "answer": GOOD}, f"{Q}\n\nNoon.", GOOD),
+        ({"prompt": "Answer.", "input": Q, "output": GOOD}, f"Answer.\n\n{Q}", GOOD),
+        ({"prompt": f"Say: {Q}", "input": Q, "output": GOOD}, f"Say: {Q}", GOOD),
         ({"prompt": [user(Q)], "completion": [bot(GOOD)]}, [user(Q)], GOOD),
         ({"instruction": "Answer.", "input": Q, "output": GOOD}, [user(f"Answer.\n\n{Q}")], GOOD),
         ({"messages": [user([{"type": "text", "text": Q}]), bot(GOOD)]}, [user(Q)], GOOD),
@@ -141,6 +145,23 @@ def test_demonstration_layouts(load_rows, row, prompt, reply):
     data = load_rows(row)
     (demo,) = data.demonstrations()
     assert (data.kind, demo.prompt.content, demo.reply) == ("demonstrations", prompt, reply)
+
+
+def test_a_few_repeated_prompts_do_not_turn_scored_demonstrations_into_preferences(load_rows):
+    data = load_rows(*({"prompt": f"Q{n % 9}", "response": f"A{n}", "score": n} for n in range(10)))
+    assert (data.kind, len(data.examples)) == ("demonstrations", 10)
+
+
+@pytest.mark.parametrize(
+    "others", [{"a": 1, "b": 2}, {"option_a": "x", "option_b": "y", "answer": "A"}, {"answers": ["x"]}, {"input": "3"}]
+)
+def test_columns_for_a_checkable_reward_are_not_taken_for_preferences(load_rows, others):
+    assert load_rows({"prompt": Q} | others).prompts() == [Prompt(Q, others)]
+
+
+def test_tools_survive_being_written_out_and_read_again(load_rows):
+    (prompt,) = load_rows({"prompt": [user(Q)], "tools": [{"name": "look"}]}).prompts()
+    assert prompt.content[0]["tools"] and load_rows(to_record(prompt)).prompts() == [prompt]
 
 
 def test_rows_with_nothing_to_imitate_are_counted(load_rows):

@@ -40,7 +40,7 @@ def test_a_batch_gives_the_values_and_gradients_of_each_sequence_alone(model, fa
     assert_same(gradients(weighted(ours), trained(policy.model)), gradients(weighted(theirs), trained(oracle)))
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "lfm2"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "qwen2", "phi3", "lfm2", "falcon"])
 def test_folded_lora_equals_pefts_own_layers(model, family, tmp_path):
     policy = Policy.load(model(family), tiny.compute(), lora_rank=4)
     tiny.disturb(policy.weights.trainable)
@@ -129,6 +129,13 @@ def test_weights_stored_in_bf16_are_kept_once_and_exported_whole(model, tmp_path
     torch.testing.assert_close(
         AutoModelForCausalLM.from_pretrained(tmp_path / "out").state_dict(), source, atol=0, rtol=0
     )
+
+
+def test_a_frozen_copy_in_bf16_is_exactly_the_policy_at_its_start(model, tmp_path):
+    tiny.stock(model(tie_word_embeddings=True)).bfloat16().save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    policy, frozen = (Policy.load(str(tmp_path), tiny.compute(precision="bf16"), lora_rank=rank) for rank in (0, None))
+    assert all(map(torch.equal, policy.logprobs(tiny.transcripts()), frozen.logprobs(tiny.transcripts())))
 
 
 def test_an_adapter_as_the_start_is_part_of_the_reference(model, tmp_path):

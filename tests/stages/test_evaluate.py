@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 
@@ -57,6 +58,8 @@ def test_prompts_that_any_stage_trained_on_are_left_out(rl, jobs, files, tmp_pat
 
     report = evaluate(rl, tmp_path / "seen", model=sft.model, data=tmp_path / "d.jsonl")
     assert "NOT HELD OUT" in report["notes"]["prompts used"]
+    moved = shutil.copytree(sft.model, tmp_path / "moved")
+    assert "may not be held out" in evaluate(rl, tmp_path / "unknown", model=moved)["notes"]["prompts used"]
 
 
 def test_perplexity_is_that_of_the_held_out_replies(rl, tmp_path):
@@ -71,6 +74,8 @@ def test_a_reference_with_another_vocabulary_is_refused(rl, tmp_path):
     tiny.tokenizer(reverse=True).save_pretrained(other)
     with pytest.raises(UserError, match="different vocabularies"):
         evaluate(rl, tmp_path / "eval", reference=other)
+    with pytest.raises(UserError, match="different vocabularies"):
+        rlhf.chat(model=rl["model"], reference=other)
 
 
 def test_pairs_are_ranked_by_the_reward_and_scoring_agrees(rl, tmp_path):
@@ -81,6 +86,7 @@ def test_pairs_are_ranked_by_the_reward_and_scoring_agrees(rl, tmp_path):
     assert all(row["chosen_reward"] > row["rejected_reward"] + 0.05 for row in rows)
     scored = rlhf.score(reward=rl["reward"], data=made.out / "pairs.jsonl", out=tmp_path / "scores")
     assert scored.summary["accuracy"] == 1
+    assert json.loads((scored.out / "report.json").read_text())["confidence"] is None  # a function claims none
     assert [row["chosen_score"] for row in tiny.read_rows(scored.out / "scores.jsonl")] == [
         row["chosen_reward"] for row in rows
     ]
@@ -92,3 +98,13 @@ def test_demonstrations_are_scored_row_by_row(files, tmp_path):
     )
     expected = [row | {"score": len(row["completion"])} for row in tiny.read_rows(files["demonstrations"])]
     assert tiny.read_rows(tmp_path / "scores.jsonl") == expected
+
+
+def test_scores_are_not_kept_once_the_rewards_module_has_changed(files, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    settings = {"reward": "my_reward:rate", "data": files["demonstrations"], "out": tmp_path / "out"}
+    (tmp_path / "my_reward.py").write_text("def rate(completions): return [1] * len(completions)")
+    rlhf.score(**settings)
+    (tmp_path / "my_reward.py").write_text("def rate(completions): return [2] * len(completions)")
+    with pytest.raises(UserError, match="holds another job"):
+        rlhf.score(**settings)

@@ -201,7 +201,7 @@ def test_every_setting_changes_something(rl, files, tmp_path):
     outcomes = {}
     for number, change in enumerate(variants):
         rlhf.ppo(**rl | change, out=tmp_path / str(number))
-        outcome = repr(tiny.metrics(tmp_path / str(number)))
+        outcome = tiny.effects(tmp_path / str(number))
         assert outcomes.setdefault(outcome, change) == change
 
 

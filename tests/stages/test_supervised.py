@@ -154,4 +154,4 @@ def test_every_setting_changes_something(jobs, command, tmp_path):
         out = getattr(rlhf, command)(
             **jobs[command] | {"steps": None, "batch_size": 40} | change, out=tmp_path / str(number)
         ).out
-        assert outcomes.setdefault(repr(tiny.metrics(out)), change) == change
+        assert outcomes.setdefault(tiny.effects(out), change) == change

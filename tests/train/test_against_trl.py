@@ -45,7 +45,7 @@ def assert_same(our_loss, our_model, their_loss, their_model):
 def preference_loss(model, scores, rows, purpose, folder):
     comparisons = data.load(tiny.write_rows(folder / "pairs.jsonl", rows)).comparisons()
     items = model.codec.encode_comparisons(comparisons, 200, purpose=purpose).items
-    return sum(term.loss for term in offline.Preference(scores, model.trunk, Cluster()).terms(items))
+    return sum(term.loss for term in offline.PairwiseLoss(scores, model.trunk, Cluster()).terms(items))
 
 
 def trl_loss(trainer):

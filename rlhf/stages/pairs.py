@@ -1,0 +1,67 @@
+"""`rlhf pairs`: preference data, from a reward's opinion of sampled replies."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from itertools import combinations
+from typing import Any
+
+from rlhf import data
+from rlhf.config.schema import PairsSettings
+from rlhf.engine import Policy
+from rlhf.errors import UserError
+from rlhf.runtime.storage import json_line, write_text
+from rlhf.stages.stage import Stage
+from rlhf.train.answers import answer
+from rlhf.train.order import shuffled
+
+
+class Pairs(Stage[PairsSettings]):
+    COMMAND = "pairs"
+    PRODUCT = "pairs.jsonl"
+
+    def work(self) -> dict[str, Any]:
+        settings, count = self.settings, self.settings.samples_per_prompt
+        reward = self.load_reward(settings)
+        policy = Policy.load(settings.model, self.compute, format=settings.format)
+        self.describe(settings.model, policy)
+        prompts = self.prompts(policy, settings.max_new_tokens)
+        prompts = [prompts[at] for at in sorted(shuffled(len(prompts), settings.seed, 0)[: settings.max_prompts])]
+        self.begin()
+
+        def label(mine: list[int]) -> list[list[tuple[Any, float]]]:
+            sampling = {"max_new_tokens": settings.max_new_tokens, "temperature": settings.temperature}
+            answers = answer(
+                policy, [prompts[at] for at in mine], [(settings.seed, at) for at in mine], count, **sampling
+            )
+            scores = reward([each.completion for each in answers])
+            rated = [(each.completion.reply, score.total) for each, score in zip(answers, scores, strict=True)]
+            return [rated[start : start + count] for start in range(0, len(rated), count)]
+
+        left_out: Counter[str] = Counter()
+        groups = zip(prompts, self.scoring_rounds(reward, len(prompts), label), strict=True)
+        rows = [row for prompt, rated in groups for row in self._rows(prompt.prompt, rated, left_out)]
+        line = ", ".join([f"{len(rows)} pairs", *(f"{number} left out ({why})" for why, number in left_out.items())])
+        if not rows:
+            raise UserError(f"the reward preferred no reply to another: {line}")
+        self.write(lambda: write_text(self.out / self.PRODUCT, "".join(map(json_line, rows))))
+        self.terminal.say(f"pairs: {line}")
+        return {"pairs": len(rows), "left_out": dict(left_out)}
+
+    def _rows(
+        self, prompt: data.Prompt, rated: list[tuple[str, float]], left_out: Counter[str]
+    ) -> Iterator[dict[str, Any]]:
+        def side(reply: str) -> data.Content:
+            return reply if isinstance(prompt.content, str) else [{"role": "assistant", "content": reply}]
+
+        for pair in combinations(rated, 2):
+            (rejected, low), (chosen, high) = sorted(pair, key=lambda each: each[1])
+            if math.isnan(high - low):
+                left_out["no reward"] += 1
+            elif not (chosen.strip() and rejected.strip()):
+                left_out["empty reply"] += 1
+            elif high - low <= self.settings.min_gap or chosen == rejected:
+                left_out["too close"] += 1
+            else:
+                sides = {"chosen": side(chosen), "rejected": side(rejected)}
+                yield {"prompt": prompt.content, **sides, "chosen_reward": high, "rejected_reward": low}

@@ -1,0 +1,76 @@
+"""`rlhf score`: a reward's opinion of the replies in a file."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from rlhf import data
+from rlhf.config.schema import ScoreSettings
+from rlhf.core.masked import finite_mean
+from rlhf.data.dataset import to_record
+from rlhf.data.turns import text_of
+from rlhf.evaluation import assess_reward_model
+from rlhf.rewards.completion import Completion
+from rlhf.rewards.total import Score
+from rlhf.runtime.storage import json_line, write_text
+from rlhf.stages.stage import Stage
+from rlhf.stages.supervised import scored_pairs
+
+
+class Scoring(Stage[ScoreSettings]):
+    COMMAND = "score"
+    PRODUCT = "scores.jsonl"
+
+    def work(self) -> dict[str, Any]:
+        examples = self.data.examples
+        preferences = self.data.kind == "preferences"
+        groups: Sequence[tuple[data.Prompt, Sequence[data.Content]]] = (
+            [(each.prompt, each.answers) for each in self.data.comparisons()]
+            if preferences
+            else [(each.prompt, [each.reply]) for each in self.data.demonstrations()]
+        )
+        self.kept(data.Encoded(list(examples), {}, 0), "pairs" if preferences else "rows")
+        reward = self.load_reward(self.settings)
+        self.begin()
+
+        def rate(mine: list[int]) -> list[list[Score]]:
+            scores = iter(reward([Completion(groups[at][0], reply) for at in mine for reply in groups[at][1]]))
+            return [[next(scores) for _ in groups[at][1]] for at in mine]
+
+        scores = self.scoring_rounds(reward, len(groups), rate)
+        rows = self._pair_rows(scores) if preferences else self._reply_rows(scores)
+        self.write(lambda: write_text(self.out / self.PRODUCT, "".join(map(json_line, rows))))
+        totals = [score.total for group in scores for score in group]
+        summary = {"mean_score": finite_mean(totals), "unscored": sum(map(math.isnan, totals))}
+        self.terminal.say(f"score: mean {summary['mean_score']:.3f}; {summary['unscored']} replies got no score")
+        return summary | (self._report(scores, reward.logit_scale) if preferences else {})
+
+    def _reply_rows(self, scores: list[list[Score]]) -> Iterator[dict[str, Any]]:
+        for example, (score,) in zip(self.data.demonstrations(), scores, strict=True):
+            parts = {f"score/{name}": part for name, part in score.parts.items()}
+            yield to_record(example) | {"score": score.total, **parts}
+
+    def _pair_rows(self, scores: list[list[Score]]) -> Iterator[dict[str, Any]]:
+        """In the file's order, though each distinct answer was scored once."""
+        totals = {
+            repr((comparison.prompt.content, reply)): score.total
+            for comparison, group in zip(self.data.comparisons(), scores, strict=True)
+            for reply, score in zip(comparison.answers, group, strict=True)
+        }
+        for row in map(to_record, self.data.examples):
+            yield row | {f"{side}_score": totals[repr((row["prompt"], row[side]))] for side in ("chosen", "rejected")}
+
+    def _report(self, scores: list[list[Score]], scale: float | None) -> dict[str, Any]:
+        pairs = [
+            pair
+            for group, (comparison, rated) in enumerate(zip(self.data.comparisons(), scores, strict=True))
+            for pair in scored_pairs(
+                group,
+                comparison,
+                [(scale or 1) * each.total for each in rated],
+                [len(text_of(a).split()) for a in comparison.answers],
+            )
+        ]
+        report = assess_reward_model(pairs, self.notes, log_odds=bool(scale), length_unit="words")
+        self.write_report(report)
+        return {"accuracy": float(report.accuracy.value)}
