@@ -1,5 +1,6 @@
 """Cuts work into micro-batches by a token budget, keeping sequences that share a prefix together."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -91,7 +92,10 @@ class _PrefixTree:
                 continue
             shared = self._shared[branch.start + 1 : branch.stop]
             cuts = 1 + np.flatnonzero(shared == shared.min())
-            cut = int(cuts[np.abs(cuts - len(branch) / 2).argmin()])
+            # Halving work for three passes would make four, and each pass has a fixed cost.
+            passes, added = math.ceil(self.tokens(branch) / limit), self._added[branch.start : branch.stop + 1]
+            aim = added[0] + (added[-1] - added[0]) * (passes // 2) / passes
+            cut = int(cuts[np.abs(added[cuts] - aim).argmin()])
             pending += [branch[cut:], branch[:cut]]
         return done
 

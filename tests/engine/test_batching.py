@@ -52,3 +52,8 @@ def test_running_out_of_memory_on_the_smallest_budget_is_a_clear_error():
 
     with pytest.raises(UserError, match="out of GPU memory"):
         Budget(1024).retry(work)
+
+
+def test_work_for_three_passes_takes_three():
+    items = [[(first,) * 10] for first in range(24)]
+    assert [len(batch) for batch in micro_batches(items, 100, shares_prefixes=True, cluster=process(0, 1))] == [8] * 3
