@@ -1,7 +1,6 @@
 """The vocabulary head, a tile of rows at a time, so that logits never exist for a whole batch."""
 
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import torch
@@ -30,6 +29,10 @@ class Head:
         (self.vocabulary, self.width), device = layer.weight.shape, layer.weight.device
         self.tile = max(1, _TILE_LOGITS.get(device.type, _TILE_LOGITS_ELSEWHERE) // self.vocabulary)
 
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._mode.dtype
+
     def _converted(self, dtype: torch.dtype) -> Tensor:
         weight = self._layer.weight.detach()
         if dtype == torch.float32 or self._softcap:
@@ -39,10 +42,7 @@ class Head:
 
     def hidden_grad(self, grad: Tensor) -> Tensor:
         """[rows, hidden] from the gradient of the plain product, [rows, vocabulary]."""
-        return product(grad.to(self._mode.dtype), self._back(self._mode.dtype))
-
-    def weight_grad(self, grad: Tensor, hidden: Tensor) -> Tensor:
-        return product(grad.to(self._mode.dtype).T, hidden.to(self._mode.dtype).T)
+        return product(grad.to(self.dtype), self._back(self.dtype))
 
     def tiles(self, rows: int) -> Iterator[slice]:
         """Of equal size, since a product with a few rows costs nearly as much as a full one."""
@@ -51,7 +51,7 @@ class Head:
 
     def logits(self, hidden: Tensor, temperature: float) -> Tensor:
         """[rows, vocabulary] in fp32, for one tile, without gradients."""
-        logits = product(hidden.to(self._mode.dtype), self._forth(self._mode.dtype)).float()
+        logits = product(hidden.to(self.dtype), self._forth(self.dtype)).float()
         if self._bias is not None:
             logits += self._bias.detach()
         if self._softcap:
@@ -136,9 +136,8 @@ class _TiledLogprobs(torch.autograd.Function):
         if ctx.ahead:
             return hidden * logprob_grad[:, None], None, None, *unused
         head, hidden_grad = ctx.head, torch.empty_like(hidden)
-        zeros = partial(torch.zeros, dtype=torch.float32, device=hidden.device)
-        weight_grad = zeros(head.vocabulary, head.width) if ctx.needs_input_grad[1] else None
-        bias_grad = zeros(head.vocabulary) if ctx.needs_input_grad[2] else None
+        weight_grad = _WeightGradient(head.width) if ctx.needs_input_grad[1] else None
+        bias_grad = hidden.new_zeros(head.vocabulary, dtype=torch.float32) if ctx.needs_input_grad[2] else None
         for tile in head.tiles(len(hidden)):
             logits = head.logits(hidden[tile], ctx.temperature)
             grad = _excess(logits.softmax(-1), targets[tile]).mul_(-logprob_grad[tile, None])
@@ -148,10 +147,33 @@ class _TiledLogprobs(torch.autograd.Function):
             grad = grad.mul_(head.slope(logits, ctx.temperature))
             if bias_grad is not None:
                 bias_grad += grad.sum(0)
+            grad = grad.to(head.dtype)
             hidden_grad[tile] = head.hidden_grad(grad)
-            if weight_grad is not None:
-                weight_grad += head.weight_grad(grad, hidden[tile])
-        return hidden_grad, weight_grad, bias_grad, *unused
+            if weight_grad:
+                weight_grad.add(grad, hidden[tile].to(head.dtype))
+        return hidden_grad, weight_grad.total() if weight_grad else None, bias_grad, *unused
+
+
+class _WeightGradient:
+    """Each product makes a whole [vocabulary, hidden] matrix, so tiles wait until together they are as large."""
+
+    def __init__(self, width: int) -> None:
+        self._width = width
+        self._waiting: list[tuple[Tensor, Tensor]] = []
+        self._sum: Tensor | None = None
+
+    def add(self, grad: Tensor, hidden: Tensor) -> None:
+        self._waiting.append((grad, hidden))
+        if sum(len(rows) for rows, _ in self._waiting) + len(grad) > self._width:
+            self.total()
+
+    def total(self) -> Tensor | None:
+        if self._waiting:
+            grads, hidden = map(torch.cat, zip(*self._waiting, strict=True))
+            self._waiting.clear()
+            part = product(grads.T, hidden.T)
+            self._sum = part.float() if self._sum is None else self._sum.add_(part)
+        return self._sum
 
 
 def _excess(probabilities: Tensor, targets: Tensor) -> Tensor:

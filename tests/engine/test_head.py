@@ -10,19 +10,19 @@ from rlhf.engine.projection import Mode
 ROWS, VOCABULARY = 50, 300
 
 
-def make(trains, dtype=torch.float32, **config):
+def make(trains, dtype=torch.float32, width=4, **config):
     torch.manual_seed(0)
-    layer = torch.nn.Linear(4, VOCABULARY).requires_grad_(trains)
+    layer = torch.nn.Linear(width, VOCABULARY).requires_grad_(trains)
     head = Head(layer, SimpleNamespace(**config), Mode(dtype))
     head.tile = 8
-    return layer, head, torch.randn(ROWS, 4, requires_grad=True), torch.randint(VOCABULARY, (ROWS,))
+    return layer, head, torch.randn(ROWS, width, requires_grad=True), torch.randint(VOCABULARY, (ROWS,))
 
 
 @pytest.mark.parametrize("softcap", [None, 1.5])
 @pytest.mark.parametrize("entropies", [False, True])
 @pytest.mark.parametrize("trains", [False, True])
 def test_tiles_give_the_values_and_gradients_of_whole_logits(trains, entropies, softcap):
-    layer, head, hidden, targets = make(trains, final_logit_softcapping=softcap)
+    layer, head, hidden, targets = make(trains, width=20, final_logit_softcapping=softcap)
     logits = softcap * (layer(hidden) / softcap).tanh() if softcap else layer(hidden)
     distribution = torch.distributions.Categorical(logits=logits / 0.7)
     expected = distribution.log_prob(targets), distribution.entropy() * entropies
