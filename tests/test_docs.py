@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from rlhf.cli import COMMANDS, parse
+from rlhf.cli import COMMANDS, main, parse
 from rlhf.config.chain import plan
 from rlhf.config.files import read_config
 from rlhf.config.validation import overridden, validate
@@ -20,6 +20,20 @@ PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs"
 def blocks(page, language):
     fenced = re.findall(r"^```(\w*)\n(.*?)^```", PAGES[page].read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
     return [code for kind, code in fenced if kind == language]
+
+
+def commands(page):
+    return re.findall(r"\brlhf (\w.*)", "".join(blocks(page, "")).replace("\\\n", ""))
+
+
+QUICK = [line for page in PAGES for line in commands(page) if re.search(r"^inspect |^recipe |--steps 2 ", line)]
+
+
+@pytest.mark.parametrize("line", QUICK)
+def test_quick_commands_run_as_written(line, tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "data", tmp_path / "data")
+    monkeypatch.chdir(tmp_path)
+    assert main(shlex.split(line)) == 0
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
@@ -35,7 +49,7 @@ def test_python_examples_run_as_written(page, tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", PAGES)
 def test_commands_have_valid_settings_and_links_lead_somewhere(page, monkeypatch):
     monkeypatch.chdir(ROOT)
-    for line in re.findall(r"\brlhf (\w.*)", "".join(blocks(page, "")).replace("\\\n", "")):
+    for line in commands(page):
         command, flags = parse(shlex.split(line, comments=True))
         file = read_config(flags.pop("config")) if "config" in flags else {}
         kind = COMMANDS[command][1]
