@@ -32,11 +32,11 @@ class Checker:
     penalty: Callable[[int, bool], float]
     seed: int
 
-    def __call__(self, step: int) -> dict[str, float]:
+    def __call__(self, step: int, *, last: bool) -> dict[str, float]:
         """Offers the present weights to the selection, and returns their metrics."""
         groups = self._sample()
         self.selection.check(
-            self._summary(groups, step, 1.0), lambda shrink: self._summary(self._sample(), step, shrink)
+            self._summary(groups, step, 1.0), lambda shrink: self._summary(self._sample(), step, shrink), last=last
         )
         names = ("reward", "kl", "judge") if self.examiner.judge else ("reward", "kl")
         return {f"eval_{name}": finite_mean([getattr(each, name) for row in groups for each in row]) for name in names}

@@ -120,8 +120,10 @@ class Online(TrainingStage[OnlineSettings]):
 
     def check(self, step: int) -> dict[str, float]:
         settings = self.settings
-        closing = step == self.steps and (self.selection.checks or settings.judge or settings.kl_budget)
-        return self.checker(step) if self.checker.prompts and (closing or step % settings.eval_every == 0) else {}
+        last = step == self.steps
+        closing = last and (self.selection.checks or settings.judge or settings.kl_budget)
+        due = self.checker.prompts and (closing or step % settings.eval_every == 0)
+        return self.checker(step, last=last) if due else {}
 
     def extra_state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         weights = {f"chosen.{index}": weight for index, weight in enumerate(self.selection.weights)}
@@ -138,7 +140,7 @@ class Online(TrainingStage[OnlineSettings]):
             self.selection.adopt()
             chosen, scorer = self.selection.chosen, "judge" if self.settings.judge else "reward"
             results |= {"exported_step": chosen.step, f"held_out_{scorer}": chosen.score, "held_out_kl": chosen.kl}
-            over = f", with its change scaled by {chosen.shrink:.2f} for the budget" if chosen.shrink < 1 else ""
+            over = f", with its change scaled by {chosen.shrink:.2f} for the budget" if chosen.shrink != 1 else ""
             over += ", which is over the budget" if chosen.kl > (self.settings.kl_budget or math.inf) else ""
             self.terminal.say(
                 f"rl: exporting step {chosen.step}: held-out {scorer} {chosen.score:.3f} at {chosen.kl:.2f} nats{over}"

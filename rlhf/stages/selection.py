@@ -1,4 +1,4 @@
-"""Which weights a run exports: the best on held-out prompts, brought within the KL budget."""
+"""Which weights a run exports: the best on held-out prompts, brought to the KL budget."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 _AIM, _CLOSE_ENOUGH = 0.97, 0.93  # shares of the budget
-_MOST_SHRINKS = 4
+_LEAST_TO_STRETCH = 0.4  # from further short of the budget, a straight line would be a guess
+_MOST_TRIES = 4
 
 
 @dataclass(frozen=True)
@@ -54,14 +55,18 @@ class Selection:
     def chosen(self) -> Checked:
         return choose(self.checks, self.budget)
 
-    def check(self, check: Checked, measure: Callable[[float], Checked]) -> None:
-        """Takes the present weights' check. If that is over the budget, measures points on the line to the start."""
+    def check(self, check: Checked, measure: Callable[[float], Checked], *, last: bool = False) -> None:
+        """Takes the present weights' check, and measures points on their line to the start if it is over the budget.
+
+        The `last` weights are also tried further out if they fall short, as no step is left to spend the rest.
+        """
         if self.budget is None or not check.kl > self.budget:
             self._offer(check)
-            return
+            if not (last and self.budget and _LEAST_TO_STRETCH < check.kl / self.budget < _CLOSE_ENOUGH):
+                return
         live, power = self._copy(), 2.0  # near the start, KL grows as the distance squared
         try:
-            for _ in range(_MOST_SHRINKS):
+            for _ in range(_MOST_TRIES):
                 before, factor = check.kl, (_AIM * self.budget / check.kl) ** (1 / power)
                 self.shrink(factor)
                 check = measure(check.shrink * factor)

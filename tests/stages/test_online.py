@@ -233,6 +233,21 @@ def test_shrinking_lands_just_within_the_budget_however_the_kl_grows(power):
     assert weight.item() == pytest.approx(selection.chosen.shrink)
 
 
+@pytest.mark.parametrize(
+    ("kl", "last", "slope", "stretched"),
+    [(2, True, 1, True), (2, False, 1, False), (1, True, 1, False), (2, True, -1, False)],
+)
+def test_the_last_weights_are_stretched_to_a_near_budget_unless_they_get_worse(kl, last, slope, stretched):
+    weight = torch.nn.Parameter(torch.ones(1), requires_grad=False)
+
+    def measure(shrink):
+        return Checked(1, shrink, slope * weight.item(), 0.01, kl * weight.item() ** 3)
+
+    selection = Selection([weight], weight.mul_, budget=3.0)
+    selection.check(measure(1.0), measure, last=last)
+    assert 2.79 < selection.chosen.kl <= 3 if stretched else selection.chosen.kl == kl
+
+
 @pytest.mark.parametrize("algorithm", ["rloo", "reinforce++"])
 def test_under_a_budget_the_rewards_units_do_not_matter(rl, algorithm, tmp_path):
     for weight in (1, 64):
