@@ -15,6 +15,7 @@ from rlhf.config import schema
 from rlhf.config.chain import SECTIONS, RunSettings
 from rlhf.errors import Interrupted, UserError
 from rlhf.printable import printable
+from rlhf.runtime import collector
 
 COMMANDS: dict[str, tuple[Callable[..., object], type[schema.Settings]]] = {
     "run": (api.run, RunSettings),
@@ -45,7 +46,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         command, values = parse(sys.argv[1:] if arguments is None else arguments)
-        COMMANDS[command][0](**values)
+        with collector.postponed():
+            COMMANDS[command][0](**values)
         sys.stdout.flush()
     except UserError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)

@@ -1,3 +1,4 @@
+import gc
 import io
 import json
 import os
@@ -147,3 +148,18 @@ def test_a_closed_pipe_ends_the_command_quietly(files):
     with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as child:
         child.stdout.close()
         assert child.stderr.read() == b""
+
+
+def test_the_command_freezes_the_libraries_and_still_closes_a_reward_functions_file(files, tmp_path):
+    (tmp_path / "logging_reward.py").write_text(
+        "import gc\n"
+        "log = open('log.txt', 'w')\n"
+        "def reward(completions, **_):\n"
+        "    print(gc.get_freeze_count(), gc.get_threshold(), file=log)\n"
+        "    return [0.0] * len(completions)\n"
+    )
+    flags = ["--reward", "logging_reward.py:reward", "--data", files["pairs"], "--out", "out"]
+    subprocess.run([sys.executable, "-m", "rlhf", "score", *flags], cwd=tmp_path, check=True)
+    frozen, thresholds = (tmp_path / "log.txt").read_text().splitlines()[0].split(" ", 1)
+    assert int(frozen) > 100_000
+    assert thresholds == str(gc.get_threshold())

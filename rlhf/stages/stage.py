@@ -16,6 +16,7 @@ from rlhf.errors import UserError
 from rlhf.evaluation import Report, RewardReport
 from rlhf.rewards.model import ModelReward
 from rlhf.rewards.total import WeightedReward
+from rlhf.runtime import collector
 from rlhf.runtime.console import Terminal
 from rlhf.runtime.folder import RunFolder
 from rlhf.runtime.launch import Launched
@@ -49,6 +50,7 @@ def count_units(items: Sequence[object]) -> int:
 
 def start(settings: Running) -> tuple[Launched, Terminal, Compute]:
     quiet_libraries()
+    collector.resume()
     torch.manual_seed(settings.seed)  # new weights are then the same on every process
     cluster = Launched(getattr(settings, "trackers", ()), Path(getattr(settings, "out", ".")).expanduser())
     terminal = Terminal(quiet=not cluster.is_main)
