@@ -30,7 +30,7 @@ class Layout(Protocol):
     dtype: torch.dtype
 
     def attend(self, layer: Layer, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        """All are [tokens, heads, size]; keys and values may have fewer heads than queries."""
+        """All are [tokens, key heads, features], as is the result."""
 
 
 class Visibility:
@@ -45,20 +45,21 @@ class Visibility:
         self._biases: dict[tuple[int | None, int, int], Tensor] = {}
 
     def bias(self, window: int | None, heads: int, repeats: int, dtype: torch.dtype) -> Tensor:
-        """[rows * heads, repeats * queries, keys], to add to the scores. Layers that are alike share it."""
+        """[rows * heads, queries * repeats, keys], to add to the scores. Layers that are alike share it."""
         if (window, heads, repeats) not in self._biases:
             visible = self._visible & (self._distances < window) if window else self._visible
             bias = torch.where(visible, 0.0, -1e30).to(dtype)
-            self._biases[window, heads, repeats] = bias[:, None].repeat(1, heads, repeats, 1).flatten(0, 1)
+            self._biases[window, heads, repeats] = bias.repeat_interleave(repeats, 1).repeat_interleave(heads, 0)
         return self._biases[window, heads, repeats]
 
 
 def attend(layer: Layer, queries: Tensor, keys: Tensor, values: Tensor, visibility: Visibility) -> Tensor:
-    """Queries and result are [rows, queries, heads, size]; keys and values [rows, key heads, keys, size]."""
-    rows, length, heads, size = queries.shape
-    # Heads that share keys become more queries, so that keys are never copied for each head.
-    key_heads = keys.shape[1]
-    queries, repeats = queries.transpose(1, 2).reshape(rows * key_heads, -1, size), heads // key_heads
+    """All are [rows, key heads, tokens, features]. The query heads that share a key head lie side by side.
+
+    They count as more queries, so that keys are never copied for each head.
+    """
+    (rows, key_heads, length, features), size = queries.shape, keys.shape[-1]
+    queries, repeats = queries.reshape(rows * key_heads, -1, size), features // size
     if layer.softcap or (keys.is_cpu and (keys.shape[2] <= PLAIN_KEYS or not keys.requires_grad)):
         bias, keys = visibility.bias(layer.window, key_heads, repeats, queries.dtype), keys.flatten(0, 1).mT
         if layer.softcap:
@@ -69,7 +70,7 @@ def attend(layer: Layer, queries: Tensor, keys: Tensor, values: Tensor, visibili
     else:
         bias, queries = visibility.bias(layer.window, 1, repeats, queries.dtype), queries.unflatten(0, (rows, -1))
         mixed = F.scaled_dot_product_attention(queries, keys, values, bias[:, None], scale=layer.scaling)
-    return mixed.reshape(rows, heads, length, -1).transpose(1, 2)
+    return mixed.reshape(rows, key_heads, length, -1)
 
 
 def sliding_windows(config: Any) -> list[int | None]:
@@ -97,8 +98,9 @@ def _attention(
         raise NotImplementedError("attention sinks")
     scaling = options.get("scaling") or query.shape[-1] ** -0.5
     layer = Layer(module.layer_idx, scaling, options.get("softcap"), windows[module.layer_idx])
-    states = (state.squeeze(0).transpose(0, 1).to(layout.dtype) for state in (query, key, value))
-    return layout.attend(layer, *states)[None], None
+    (_, heads, tokens, _), key_heads = query.shape, key.shape[1]
+    states = (state.transpose(1, 2).reshape(tokens, key_heads, -1).to(layout.dtype) for state in (query, key, value))
+    return layout.attend(layer, *states).reshape(1, tokens, heads, -1), None
 
 
 AttentionInterface.register(NAME, _attention)

@@ -112,11 +112,12 @@ class LaneCache:
 
     def attend(self, layer: Layer, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         stored_keys, stored_values = self._states[layer.index]
-        stored_keys[:, :, self._columns] = self._by_lane(keys).transpose(1, 2)
-        stored_values[:, :, self._columns] = self._by_lane(values).transpose(1, 2)
-        mixed = attend(layer, self._by_lane(queries), stored_keys, stored_values, self._visibility).flatten(0, 1)
+        stored_keys[:, :, self._columns] = self._by_lane(keys)
+        stored_values[:, :, self._columns] = self._by_lane(values)
+        mixed = attend(layer, self._by_lane(queries), stored_keys, stored_values, self._visibility)
+        mixed = mixed.transpose(1, 2).flatten(0, 1)
         return mixed if self._in_order else mixed.index_select(0, self._results)
 
     def _by_lane(self, states: Tensor) -> Tensor:
         seated = states if self._in_order else states.index_select(0, self._seats)
-        return seated.unflatten(0, self._seated.shape)
+        return seated.unflatten(0, self._seated.shape).transpose(1, 2)

@@ -1,4 +1,4 @@
-"""Norms, gates and rotations that transformers spells out step by step, in fewer passes over memory.
+"""Norms and gates that transformers spells out step by step, in fewer passes over memory.
 
 Each family has its own classes, so a trial on each module decides whether it has the form that is sped up.
 """
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers.activations import NewGELUActivation
 
 from rlhf.engine.projection import Mode, Projection
+from rlhf.engine.rotation import install_rotation
 
 
 @torch.no_grad()
@@ -27,6 +28,8 @@ def install_elementwise(body: nn.Module, mode: Mode, projections: Mapping[nn.Mod
             module.register_forward_hook(partial(_angles_in_compute_type, mode))
         elif type(module).__name__.endswith("MLP"):
             _install_gate(module, projections)
+        elif type(module).__name__.endswith("Attention"):
+            install_rotation(module)
 
 
 def _angles_in_compute_type(mode: Mode, module: nn.Module, inputs: object, angles: object) -> object:

@@ -12,6 +12,7 @@ from rlhf.engine.projection import Mode
 
 _TILE_LOGITS = {"cpu": 2**22}
 _TILE_LOGITS_ELSEWHERE = 2**27
+_PARTS = 64  # of the weight, as it is converted: at once, that would take two copies in fp32
 
 
 class Head:
@@ -38,7 +39,11 @@ class Head:
         if dtype == torch.float32 or self._softcap:
             return weight.to(dtype)
         # A shift of all logits changes no probability. GPT-2's lie near -100, where bf16 has steps of 0.5.
-        return torch.sub(weight, weight.float().mean(0), out=torch.empty_like(weight, dtype=dtype))
+        mean = torch.stack([part.float().sum(0) for part in weight.chunk(_PARTS)]).sum(0) / len(weight)
+        centred = torch.empty_like(weight, dtype=dtype)
+        for part, place in zip(weight.chunk(_PARTS), centred.chunk(_PARTS), strict=True):
+            torch.sub(part, mean, out=place)
+        return centred
 
     def hidden_grad(self, grad: Tensor) -> Tensor:
         """[rows, hidden] from the gradient of the plain product, [rows, vocabulary]."""

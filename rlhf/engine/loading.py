@@ -12,6 +12,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.utils import find_adapter_config_file
 
 from rlhf.data import Codec
+from rlhf.engine import private
 from rlhf.engine.batching import Budget
 from rlhf.errors import UserError
 from rlhf.runtime import allocator
@@ -105,7 +106,7 @@ def load_model(auto_class: Any, name: str, compute: Compute, **overrides: Any) -
     A peft adapter comes back merged into its base, so that it is part of the reference.
     """
     allocator.for_whole_models()
-    with _loading(name):
+    with _loading(name), private.unmapped_files():
         base = adapter_base(name)
         if base:  # an adapter that brings a classifier's head says nowhere else how many labels it has
             heads = [w for key, w in load_peft_weights(name, "cpu").items() if key.endswith(_HEAD_WEIGHTS)]

@@ -6,6 +6,7 @@ ending to the row, and system prompts, prompts and repeated answers are shared w
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache, cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -62,36 +63,41 @@ class Pack:
         self._blocks: list[Visibility] = []
         query_slots, key_slots = [], []
         for block in _blocks(runs):
-            query_slots.append(_padded([run.path[-run.queries :] for run in block]).to(device))
-            key_slots.append(_padded([run.path for run in block], KEY_MULTIPLE).to(device))
+            query_slots.append(_padded([run.path[-run.queries :] for run in block]))
+            key_slots.append(_padded([run.path for run in block], KEY_MULTIPLE))
             key_positions = torch.arange(key_slots[-1].shape[1], device=device)[None]
             self._blocks.append(Visibility(self.positions[query_slots[-1]], key_positions))
-        self._queries, self._keys = _Gather(query_slots), _Gather(key_slots)
-        self._results = self._queries.first_places()
+        self._gathers = cache(lambda heads: (_Gather(query_slots, heads, device), _Gather(key_slots, heads, device)))
 
     def attend(self, layer: Layer, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        blocks = zip(self._queries(queries), self._keys(keys), self._keys(values), self._blocks, strict=True)
-        results = [
-            attend(layer, q, k.transpose(1, 2), v.transpose(1, 2), visibility).flatten(0, 1)
-            for q, k, v, visibility in blocks
-        ]
-        return torch.cat(results).index_select(0, self._results)
+        for_queries, for_keys = self._gathers(keys.shape[1])
+        blocks = zip(for_queries(queries), for_keys(keys), for_keys(values), self._blocks, strict=True)
+        return for_queries.back([attend(layer, *block) for block in blocks])
 
 
 class _Gather:
-    """Takes the slots of all blocks in one call, which makes the backward pass one call too."""
+    """From the row, [tokens, heads, features], to blocks of [runs, heads, tokens, features].
 
-    def __init__(self, blocks: list[Tensor]) -> None:
-        self._shapes = [block.shape for block in blocks]
-        self._slots = torch.cat([block.flatten() for block in blocks])
+    One call takes all blocks, which makes the backward pass one call too.
+    """
+
+    def __init__(self, slots: list[np.ndarray], heads: int, device: torch.device) -> None:
+        blocks = [block[:, None] * heads + np.arange(heads)[:, None] for block in slots]
+        self._heads, self._shapes, self._sizes = heads, [b.shape for b in blocks], [b.size for b in blocks]
+        self._places = np.concatenate([block.ravel() for block in blocks])
+        self._index = torch.from_numpy(self._places).to(device)
 
     def __call__(self, states: Tensor) -> list[Tensor]:
-        parts = states.contiguous().index_select(0, self._slots).split([shape.numel() for shape in self._shapes])
+        parts = states.flatten(0, 1).index_select(0, self._index).split(self._sizes)
         return [part.unflatten(0, shape) for part, shape in zip(parts, self._shapes, strict=True)]
 
-    def first_places(self) -> Tensor:
-        places = np.unique(self._slots.cpu().numpy(), return_index=True)[1]
-        return torch.from_numpy(places).to(self._slots.device)
+    def back(self, blocks: list[Tensor]) -> Tensor:
+        whole = torch.cat([block.flatten(0, 2) for block in blocks])
+        return whole.index_select(0, self._first_places).unflatten(0, (-1, self._heads))
+
+    @cached_property
+    def _first_places(self) -> Tensor:
+        return torch.from_numpy(np.unique(self._places, return_index=True)[1]).to(self._index.device)
 
 
 def _blocks(runs: list[_Run]) -> Iterator[list[_Run]]:
@@ -108,7 +114,7 @@ def _blocks(runs: list[_Run]) -> Iterator[list[_Run]]:
     yield block
 
 
-def _padded(rows: list[np.ndarray], multiple: int = 1) -> Tensor:
+def _padded(rows: list[np.ndarray], multiple: int = 1) -> np.ndarray:
     """Repeats each row's last slot. Such keys lie in the future, and such queries are never read."""
     columns = np.arange(-(-max(map(len, rows)) // multiple) * multiple)
-    return torch.from_numpy(np.stack([row.take(columns, mode="clip") for row in rows]))
+    return np.stack([row.take(columns, mode="clip") for row in rows])

@@ -2,9 +2,13 @@
 
 import os
 import platform
+from contextlib import AbstractContextManager
+from typing import Any
+from unittest.mock import patch
 
 import torch
-from torch import Tensor
+from safetensors import safe_open
+from torch import Tensor, nn
 
 HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
 _TYPICAL_ROWS = 256
@@ -33,6 +37,20 @@ def writable_split(tensor: Tensor, widths: list[int]) -> tuple[Tensor, ...]:
 def version(tensor: Tensor) -> int:
     """A number that changes when the tensor is written to."""
     return tensor._version
+
+
+def kernel_functions(module: nn.Module) -> dict[str, nn.Module]:
+    """The functions that transformers lets be replaced for one module alone, by name."""
+    return getattr(module, "_kernel_funcs", {})
+
+
+def unmapped_files() -> AbstractContextManager[Any]:
+    """Has transformers read weights one by one. A mapped file would stay in memory beside the converted weights."""
+
+    def opened(*arguments: Any, **options: Any) -> Any:
+        return safe_open(*arguments, **options | {"backend": "pread"})
+
+    return patch("transformers.modeling_utils.safe_open", opened, create=True)
 
 
 def attention_name(config: object) -> str:

@@ -29,13 +29,14 @@ class Projection:
     """Stands in for the `forward` of some linear layers, whose outputs it gives side by side.
 
     LoRA is folded into a copy of the weights once an update. The frozen weights are never written to.
+    If nothing else reads them, which is what `exclusive` says, they are stored once.
     """
 
-    def __init__(self, layers: Sequence[Linear], mode: Mode) -> None:
+    def __init__(self, layers: Sequence[Linear], mode: Mode, exclusive: bool) -> None:
         self.layers, self.mode, self.widths = layers, mode, [layer.width for layer in layers]
         self.weights = [layer.weight for layer in layers]
         self.factors = [factor for layer in layers for factor in layer.factors]
-        self.used = self._settled = False
+        self._exclusive, self.used, self._settled = exclusive, False, False
         self._plain = Derived(self.weights, self._round)
         self._folded = Derived([*self.weights, *self.factors], self._fold)
         self._down = Derived(self.factors, lambda dtype: torch.cat(self.factors[::2]).to(dtype))
@@ -69,7 +70,12 @@ class Projection:
         return self._down(self.mode.dtype), self._up(self.mode.dtype)
 
     def _round(self, dtype: torch.dtype) -> Tensor:
-        return _joined([layer.oriented(rounded(layer.weight.detach(), dtype)) for layer in self.layers])
+        """Frozen weights become views of the result, unless that would lose any of their bits."""
+        matrix = _joined([layer.oriented(rounded(layer.weight.detach(), dtype)) for layer in self.layers])
+        for layer, part in zip(self.layers, matrix.split(self.widths), strict=True):
+            if self._exclusive and not layer.weight.requires_grad and torch.equal(part, layer.oriented(layer.weight)):
+                layer.weight.data = layer.oriented(part)
+        return matrix
 
     def _fold(self, dtype: torch.dtype) -> Tensor:
         # Onto the rounded weights, so that an adapter that changes nothing gives exactly the reference.
@@ -90,18 +96,12 @@ class Projection:
                 matrix, bias = self._operands()
                 self._fixed = packed(matrix), bias
 
-    def store_once(self) -> None:
-        """Frozen weights become views of the matrix in the compute type, unless that would lose any of their bits."""
-        for layer, part in zip(self.layers, self.plain().split(self.widths), strict=True):
-            if not layer.weight.requires_grad and torch.equal(part.float(), layer.oriented(layer.weight)):
-                layer.weight.data = layer.oriented(part)
-
-    def settle(self, *, release: bool) -> None:
-        """For a model that never trains: packs the operands for good. `release` empties the layers' own weights."""
+    def settle(self) -> None:
+        """For a model that never trains: packs the operands for good, and empties weights that nothing else reads."""
         self.fix(True)
         self._settled = True
         self._plain.forget()
-        for weight in self.weights if release else ():
+        for weight in self.weights if self._exclusive else ():
             weight.data = weight.new_empty(0)
 
     def values(self) -> dict[Tensor, Tensor]:
@@ -169,21 +169,24 @@ def _factor_grads(projection: Projection, rows: Tensor, grad: Tensor, rows_grad:
     return [each for pair in zip(down_grads, blocks, strict=True) for each in pair]
 
 
-def install_projections(body: nn.Module, mode: Mode, *, join: bool) -> dict[nn.Module, Projection]:
-    """Reroutes every linear layer under `body`. The modules and their parameters stay as they are."""
+def install_projections(body: nn.Module, mode: Mode, *, exclusive: bool) -> dict[nn.Module, Projection]:
+    """Reroutes every linear layer under `body`. The modules and their parameters stay as they are.
+
+    Layers are joined only if `exclusive`: on the stock path, a model may read their weights itself.
+    """
     children = dict(body.named_children())
     projections: dict[nn.Module, Projection] = {}
-    for names in _SIBLINGS if join else ():
+    for names in _SIBLINGS if exclusive else ():
         modules = [children[name] for name in names if is_linear(children.get(name))]
         layers = [*map(Linear, modules)]
         kinds = {(layer.weight.shape[1], layer.bias is None, layer.scaling) for layer in layers}
         if len(modules) == len(names) and len(kinds) == 1:
-            projections |= dict.fromkeys(modules, joined := Projection(layers, mode))
+            projections |= dict.fromkeys(modules, joined := Projection(layers, mode, exclusive))
             for index, module in enumerate(modules):
                 module.forward = partial(joined.part, index)
     for module in children.values():
         if not is_linear(module):
-            projections |= install_projections(module, mode, join=join)
+            projections |= install_projections(module, mode, exclusive=exclusive)
         elif module not in projections:
-            module.forward = projections[module] = Projection([Linear(module)], mode)
+            module.forward = projections[module] = Projection([Linear(module)], mode, exclusive)
     return projections

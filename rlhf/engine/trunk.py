@@ -47,7 +47,7 @@ class Trunk:
         with torch.no_grad(), probe.short_window(self.config), self.without_adapter():
             expected = self._probe_states()
             self._try_packing(model, expected)
-            installed = install_projections(self.body, self.mode, join=not self.obstacle)
+            installed = install_projections(self.body, self.mode, exclusive=not self.obstacle)
             install_elementwise(self.body, self.mode, installed)
             self.projections = list(dict.fromkeys(installed.values()))
             self.layers = [layer for projection in self.projections for layer in projection.layers]
@@ -148,13 +148,11 @@ class Trunk:
             self.mode.adapter = before
 
     def _shrink(self, model: Any) -> None:
-        """Keeps each frozen weight once, in the form that it is used in. Stock layers may read theirs directly."""
+        """Keeps each frozen weight once, in the form that it is used in."""
         trains = any(weight.requires_grad for weight in model.parameters())
-        for projection in (each for each in self.projections if each.used):
-            if trains and not self.obstacle:
-                projection.store_once()
-            elif not trains and (not self.obstacle or self.mode.dtype != torch.float32):
-                projection.settle(release=not self.obstacle)
+        if not trains and (not self.obstacle or self.mode.dtype != torch.float32):
+            for projection in (each for each in self.projections if each.used):
+                projection.settle()
         embedding = model.get_input_embeddings()
         if type(embedding) is nn.Embedding and not (self.obstacle or embedding.weight.requires_grad):
             small = embedding.weight.to(self.mode.dtype)

@@ -131,6 +131,16 @@ def test_weights_stored_in_bf16_are_kept_once_and_exported_whole(model, tmp_path
     )
 
 
+@pytest.mark.parametrize("rank", [None, 4])
+def test_a_model_that_fails_the_bf16_probe_runs_as_if_fp32_had_been_asked_for(model, rank, tmp_path, monkeypatch):
+    tiny.stock(model(hidden_size=256)).bfloat16().save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    monkeypatch.setattr("rlhf.engine.trunk.has_bf16", lambda device: True)
+    monkeypatch.setattr("rlhf.engine.trunk._CLOSE", 0.0)
+    tried, asked = (Policy.load(str(tmp_path), tiny.compute(precision=p), lora_rank=rank) for p in ("auto", "fp32"))
+    assert all(map(torch.equal, tried.logprobs(tiny.transcripts()), asked.logprobs(tiny.transcripts())))
+
+
 def test_a_frozen_copy_in_bf16_is_exactly_the_policy_at_its_start(model, tmp_path):
     tiny.stock(model(tie_word_embeddings=True)).bfloat16().save_pretrained(tmp_path)
     tiny.tokenizer().save_pretrained(tmp_path)

@@ -2,11 +2,12 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
-from rlhf.engine import private
+from rlhf.engine import Policy, private
 from rlhf.engine.products import has_bf16
 from tests import tiny
 
@@ -45,6 +46,14 @@ def test_a_write_changes_a_tensors_version():
     before = private.version(tensor)
     tensor += 1
     assert private.version(tensor) != before
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the process's map of memory")
+def test_a_loaded_model_does_not_keep_its_file_mapped(tmp_path):
+    folder = tiny.save(tmp_path)
+    policy = Policy.load(folder, tiny.compute(), lora_rank=0)
+    assert policy.weights.trainable
+    assert folder not in Path("/proc/self/maps").read_text()
 
 
 def test_the_config_names_the_attention_in_use(model):

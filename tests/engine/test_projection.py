@@ -22,7 +22,7 @@ class GatedMLP(nn.Module):
 
 def sped_up(module):
     mode = Mode()
-    install_elementwise(module, mode, install_projections(module, mode, join=True))
+    install_elementwise(module, mode, install_projections(module, mode, exclusive=True))
     return module
 
 
