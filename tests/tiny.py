@@ -46,6 +46,7 @@ STOCK = {
     "falcon": {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4},
     "gpt_oss": _GROUPED | _MIXED | {"num_local_experts": 2, "num_experts_per_tok": 1},
 }
+LOOPED = {"hrm_text": _SIZES | {"head_dim": 8}}  # runs its layers in cycles
 ENCODERS = {"bert": _SIZES, "mpnet": _SIZES, "distilbert": {"dim": 32, "n_layers": 2, "n_heads": 4, "hidden_dim": 48}}
 
 
@@ -67,7 +68,7 @@ def save(folder, family="llama", *, labels=None, chat=False, seed=0, stops=None,
     values = {"vocab_size": VOCABULARY, "max_position_embeddings": 256, "initializer_range": 0.2, **ids}
     if labels:
         values |= {"id2label": dict(enumerate(labels))}
-    config = AutoConfig.for_model(family, **(values | (FAST | STOCK | ENCODERS)[family] | changes))
+    config = AutoConfig.for_model(family, **(values | (FAST | STOCK | LOOPED | ENCODERS)[family] | changes))
     torch.manual_seed(seed)
     model = (AutoModelForSequenceClassification if labels else AutoModelForCausalLM).from_config(config)
     for weight in model.parameters():

@@ -31,6 +31,8 @@ class Prefill(Pack):
         self.states: dict[int, tuple[Tensor, Tensor]] = {}
 
     def attend(self, layer: Layer, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        if layer.index in self.states:
+            raise NotImplementedError("layers that run more than once")
         self.states[layer.index] = (keys.contiguous(), values.contiguous())
         return super().attend(layer, queries, keys, values)
 

@@ -94,9 +94,8 @@ class Sampler:
         numbers: dict[Ids, int] = {}
         for batch in self.trunk.micro_batches([[prompt] for prompt in distinct]):
             prefill = Prefill([distinct[index] for index in batch], self.trunk.device, self.trunk.mode.dtype)
-            states = self.trunk.run(prefill.tokens, prefill.positions, prefill)
             prefills.append(prefill)
-            last_states.append(states[[path[-1] for path in prefill.paths]])
+            last_states.append(self.trunk.packed(prefill, [[-1]] * len(batch)))
             numbers |= {distinct[index]: len(numbers) + place for place, index in enumerate(batch)}
         prompt_of_row = [numbers[prompt] for prompt in prompts]
         width = lane_width(max(map(len, distinct)), self.max_new_tokens)

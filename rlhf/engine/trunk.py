@@ -15,11 +15,13 @@ from rlhf.core.masked import length_mask
 from rlhf.data.examples import Ids
 from rlhf.engine import attention, private, probe
 from rlhf.engine.batching import micro_batches
+from rlhf.engine.cache import Prefill
 from rlhf.engine.elementwise import install_elementwise
 from rlhf.engine.loading import Compute, context_length
 from rlhf.engine.packing import Pack
 from rlhf.engine.products import has_bf16
 from rlhf.engine.projection import Mode, install_projections
+from rlhf.engine.pruning import install_pruning
 from rlhf.runtime import allocator
 from rlhf.runtime.cluster import Cluster
 
@@ -49,6 +51,8 @@ class Trunk:
             self._try_packing(model, expected)
             installed = install_projections(self.body, self.mode, exclusive=not self.obstacle)
             install_elementwise(self.body, self.mode, installed)
+            if not self.obstacle:
+                install_pruning(self.body, lambda: self._last_states_agree(expected))
             self.projections = list(dict.fromkeys(installed.values()))
             self.layers = [layer for projection in self.projections for layer in projection.layers]
             self._choose_precision(compute, expected)
@@ -66,6 +70,11 @@ class Trunk:
     def _probe_states(self) -> Tensor:
         return self.hidden(self.probe, [range(len(ids)) for ids in self.probe])
 
+    def _last_states_agree(self, expected: Tensor) -> bool:
+        ends = np.cumsum([len(ids) for ids in self.probe]) - 1
+        states = self.hidden(self.probe, [[len(ids) - 1] for ids in self.probe])
+        return probe.relative_error(states, expected[ends]) <= _EXACT
+
     def _try_packing(self, model: Any, expected: Tensor) -> None:
         stock = private.attention_name(model.config)
         try:
@@ -74,7 +83,8 @@ class Trunk:
             if private.attention_name(model.config) != attention.NAME:
                 raise NotImplementedError("an attention of its own")
             self.obstacle = ""
-            if probe.relative_error(self._probe_states(), expected) > _EXACT:
+            prefill = Prefill(self.probe, self.device, self.mode.dtype)  # so that sampling's needs are tried too
+            if probe.relative_error(self.packed(prefill, [range(len(ids)) for ids in self.probe]), expected) > _EXACT:
                 raise NotImplementedError("layers that give other results when packed")
         except Exception as error:  # an unforeseen architecture can fail in any way
             self.obstacle = str(error) if isinstance(error, NotImplementedError) else "layers that cannot be packed"
@@ -95,14 +105,17 @@ class Trunk:
             with self.autocast():
                 states = self.body(**inputs).last_hidden_state
             paths = list(np.arange(states.shape[:2].numel()).reshape(states.shape[:2]))
-        else:
-            pack = Pack(sequences, self.device, self.mode.dtype)
-            states, paths = self.run(pack.tokens, pack.positions, pack), pack.paths
-        slots = np.concatenate([path[list(wanted)] for path, wanted in zip(paths, positions, strict=True)])
-        return states.flatten(0, -2).index_select(0, torch.from_numpy(slots).to(self.device))
+            return states.flatten(0, 1).index_select(0, torch.from_numpy(_slots(paths, positions)).to(self.device))
+        return self.packed(Pack(sequences, self.device, self.mode.dtype), positions)
 
-    def run(self, tokens: Tensor, positions: Tensor, layout: attention.Layout) -> Tensor:
-        """[tokens, hidden] from one row of [tokens] on the packed path."""
+    def packed(self, pack: Pack, positions: Sequence[Sequence[int]]) -> Tensor:
+        """The same for sequences that are already packed."""
+        slots = _slots(pack.paths, positions)
+        wanted, distinct = (torch.from_numpy(each).to(self.device) for each in (slots, np.unique(slots)))
+        return self.run(pack.tokens, pack.positions, pack, distinct).index_select(0, wanted)
+
+    def run(self, tokens: Tensor, positions: Tensor, layout: attention.Layout, read: Tensor | None = None) -> Tensor:
+        """[tokens, hidden] from one row of [tokens] on the packed path. Given `read`, only those slots are right."""
         with self.autocast():
             output = self.body(
                 input_ids=tokens[None],
@@ -110,6 +123,7 @@ class Trunk:
                 use_cache=False,
                 layout=layout,
                 windows=self._windows,
+                read=read,
             )
         return output.last_hidden_state.squeeze(0)
 
@@ -159,3 +173,7 @@ class Trunk:
             if all(torch.equal(a.float(), b) for a, b in zip(small.chunk(64), embedding.weight.chunk(64), strict=True)):
                 embedding.weight.data = small
                 embedding.register_forward_hook(lambda module, inputs, states: states.float())
+
+
+def _slots(paths: Sequence[np.ndarray], positions: Sequence[Sequence[int]]) -> np.ndarray:
+    return np.concatenate([path[list(wanted)] for path, wanted in zip(paths, positions, strict=True)])

@@ -19,7 +19,7 @@ def sample(policy, prompts=PROMPTS, seeds=None, **options):
 
 
 @pytest.mark.parametrize("temperature", [1.0, 0.7])
-@pytest.mark.parametrize("family", tiny.FAST | tiny.STOCK)
+@pytest.mark.parametrize("family", tiny.FAST | tiny.STOCK | tiny.LOOPED)
 def test_sampled_logprobs_equal_the_trainers_and_the_stock_models(model, family, temperature):
     folder = model(family, stops=STOPS)
     policy, oracle = Policy.load(folder, tiny.compute(tokens=64)), tiny.stock(folder)
