@@ -74,6 +74,7 @@ def summarise(job: Job, runs: list[Run]) -> dict:
         "rounds": rounds,
         "tokens": tokens,
         "steps": len(runs[0].steps),
+        "step_seconds": [[step["step_seconds"] for step in run.steps] for run in runs],
         "wall_seconds": median(run.wall_seconds for run in runs),
         "peak_gb": max(run.peak_gb for run in runs),
         "gpu_peak_gb": max(run.gpu_peak_gb for run in runs),

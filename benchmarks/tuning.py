@@ -25,26 +25,28 @@ class Tuning:
     """On a CPU in bf16, training was faster with eager attention."""
     optimizer: str = "adamw_torch_fused"
     compile: bool = False
+    """Needs a C++ compiler, and minutes in the first step, which is not timed."""
     keep_freed_memory: bool = True
     """Stop glibc from handing each large tensor back to the kernel, only to fault it in again."""
 
     def environment(self) -> dict[str, str]:
         names = ("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_") if self.keep_freed_memory else ()
-        return dict.fromkeys(names, str(2**32))
+        compiler = {"ACCELERATE_DYNAMO_BACKEND": "inductor"} if self.compile else {}  # PPO ignores `torch_compile`
+        return dict.fromkeys(names, str(2**32)) | compiler
 
 
 BY_LENGTH = "group_by_length"
 CPU = {
     ("grpo", "fp32"): Tuning(micro_batch=4),
-    ("grpo", "bf16"): Tuning(micro_batch=4, attention="eager"),
+    ("grpo", "bf16"): Tuning(micro_batch=4, attention="eager", compile=True),
     ("ppo", "fp32"): Tuning(micro_batch=2),
-    ("ppo", "bf16"): Tuning(micro_batch=4, attention="eager"),
+    ("ppo", "bf16"): Tuning(micro_batch=4, attention="eager"),  # compiled, it was no faster
     ("reward", "fp32"): Tuning(micro_batch=2, grouping=BY_LENGTH),
-    ("reward", "bf16"): Tuning(micro_batch=2, grouping=BY_LENGTH, attention="eager"),
+    ("reward", "bf16"): Tuning(micro_batch=2, grouping=BY_LENGTH, attention="eager", compile=True),
     ("dpo", "fp32"): Tuning(micro_batch=1),
-    ("dpo", "bf16"): Tuning(micro_batch=1, attention="eager"),
+    ("dpo", "bf16"): Tuning(micro_batch=1, attention="eager", compile=True),
     ("sft", "fp32"): Tuning(micro_batch=2, padding_free=True),
-    ("sft", "bf16"): Tuning(micro_batch=1, attention="eager"),
+    ("sft", "bf16"): Tuning(micro_batch=1, attention="eager", compile=True),
     ("sample", "fp32"): Tuning(),
     ("sample", "bf16"): Tuning(),
 }
