@@ -17,6 +17,7 @@ from datasets import Dataset
 from inputs import prompt_ids, read_rows
 from job import Job
 from peft import LoraConfig, inject_adapter_in_model
+from torch._dynamo.utils import counters
 from transformers import (
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
@@ -41,7 +42,7 @@ class StepLog(TrainerCallback):
     """Writes each step's metrics under the names that `rlhf` uses."""
 
     def __init__(self, job: Job) -> None:
-        self.job, self.tokens = job, 0
+        self.job, self.tokens, self.graphs = job, 0, 0
 
     def on_train_begin(self, args, state, control, **_) -> None:
         self.start = clock()
@@ -50,14 +51,16 @@ class StepLog(TrainerCallback):
         if "train_runtime" in logs or "eval_loss" in logs:
             return
         seconds, tokens = clock() - self.start, logs.get("num_tokens", 0)
+        graphs = counters["stats"]["unique_graphs"]
         self.job.log(
             step=state.global_step,
             step_seconds=seconds,
             tokens=tokens - self.tokens,
             length=logs.get("completions/mean_length"),
             reward=logs.get("reward"),
+            compiled=graphs > self.graphs,
         )
-        self.start, self.tokens = clock(), tokens
+        self.start, self.tokens, self.graphs = clock(), tokens, graphs
 
 
 def weight_type(job: Job, tuning: Tuning) -> torch.dtype:

@@ -1,7 +1,7 @@
 """Time each workload beside tuned TRL.
 
 Each side runs in a process of its own, in alternating order, on the same files. A time is that of one step
-where the model samples, and of one epoch elsewhere. Start-up and the first step do not count.
+where the model samples, and of one epoch elsewhere. Start-up, the first step and steps that compile do not count.
 """
 
 import sys
@@ -50,19 +50,22 @@ def parse() -> Namespace:
     return args
 
 
+def warm_steps(run: Run) -> list[dict]:
+    if steps := [step for step in run.steps[1:] if not step.get("compiled")]:
+        return steps
+    raise SystemExit("A run had only warm-up steps; raise --steps or --prompts.")
+
+
 def timed_seconds(job: Job, run: Run) -> float:
-    if len(run.steps) < 2:
-        raise SystemExit("A run had only its warm-up step; raise --prompts.")
-    seconds = [step["step_seconds"] for step in run.steps[1:]]
+    seconds = [step["step_seconds"] for step in warm_steps(run)]
     if job.samples:
         return fmean(seconds)
-    # The sides cut an epoch differently, so the warm-up step's tokens are charged at the others' rate.
-    tokens = [step["tokens"] for step in run.steps]
-    return sum(seconds) * sum(tokens) / sum(tokens[1:])
+    # The sides cut an epoch differently, so the warm-up steps' tokens are charged at the others' rate.
+    return sum(seconds) * sum(step["tokens"] for step in run.steps) / sum(step["tokens"] for step in warm_steps(run))
 
 
 def summarise(job: Job, runs: list[Run]) -> dict:
-    steps = [step for run in runs for step in run.steps[1:]]
+    steps = [step for run in runs for step in warm_steps(run)]
     if job.samples:
         tokens = fmean(step["length"] for step in steps) * job.rows_per_step
     else:

@@ -25,7 +25,7 @@ class Tuning:
     """On a CPU in bf16, training was faster with eager attention."""
     optimizer: str = "adamw_torch_fused"
     compile: bool = False
-    """Needs a C++ compiler, and minutes in the first step, which is not timed."""
+    """Needs a C++ compiler, and some minutes. Steps that compile are not timed."""
     keep_freed_memory: bool = True
     """Stop glibc from handing each large tensor back to the kernel, only to fault it in again."""
 
@@ -44,7 +44,7 @@ CPU = {
     ("reward", "fp32"): Tuning(micro_batch=2, grouping=BY_LENGTH),
     ("reward", "bf16"): Tuning(micro_batch=2, grouping=BY_LENGTH, attention="eager", compile=True),
     ("dpo", "fp32"): Tuning(micro_batch=1),
-    ("dpo", "bf16"): Tuning(micro_batch=1, attention="eager", compile=True),
+    ("dpo", "bf16"): Tuning(micro_batch=1, attention="eager"),  # compiled, 1.12.0 fails under LoRA
     ("sft", "fp32"): Tuning(micro_batch=2, padding_free=True),
     ("sft", "bf16"): Tuning(micro_batch=1, attention="eager", compile=True),
     ("sample", "fp32"): Tuning(),
