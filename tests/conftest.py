@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 from hypothesis import settings
@@ -17,6 +19,12 @@ def vowels(completions, **_):
     texts = [c if isinstance(c, str) else c[0]["content"] for c in completions]
     return [sum(map(text.count, "aeiouAEIOU")) + len(text) / 50 for text in texts]
 """
+
+
+@pytest.fixture(autouse=True)
+def _thaw():
+    """A command that ran in this process has frozen all objects."""
+    gc.unfreeze()
 
 
 @pytest.fixture(scope="session")

@@ -9,6 +9,7 @@ from rlhf import control
 from rlhf.checks import classic, language
 from rlhf.config.schema import SanitySettings
 from rlhf.errors import UserError
+from rlhf.runtime import collector
 from rlhf.runtime.console import Terminal
 from rlhf.runtime.process import quiet_libraries, single_threaded
 from rlhf.runtime.storage import writing
@@ -18,6 +19,7 @@ _ROW = "{:<47}{:>15}{:>13}  {}"
 
 def run_checks(settings: SanitySettings) -> None:
     quiet_libraries()
+    collector.resume()
     terminal, grid, seed = Terminal(), control.GridWorld(), settings.seed
     grid_curves: classic.Curves = {}
     cartpole_curves: classic.Curves = {}

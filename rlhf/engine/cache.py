@@ -32,7 +32,7 @@ class Prefill(Pack):
 
     def attend(self, layer: Layer, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         if layer.index in self.states:
-            raise NotImplementedError("layers that run more than once")
+            raise NotImplementedError("layers that attend more than once")  # each time would need its own cache
         self.states[layer.index] = (keys.contiguous(), values.contiguous())
         return super().attend(layer, queries, keys, values)
 

@@ -83,8 +83,8 @@ class Trunk:
             if private.attention_name(model.config) != attention.NAME:
                 raise NotImplementedError("an attention of its own")
             self.obstacle = ""
-            prefill = Prefill(self.probe, self.device, self.mode.dtype)  # so that sampling's needs are tried too
-            if probe.relative_error(self.packed(prefill, [range(len(ids)) for ids in self.probe]), expected) > _EXACT:
+            pack = (Prefill if model.can_generate() else Pack)(self.probe, self.device, self.mode.dtype)
+            if probe.relative_error(self.packed(pack, [range(len(ids)) for ids in self.probe]), expected) > _EXACT:
                 raise NotImplementedError("layers that give other results when packed")
         except Exception as error:  # an unforeseen architecture can fail in any way
             self.obstacle = str(error) if isinstance(error, NotImplementedError) else "layers that cannot be packed"
@@ -97,6 +97,7 @@ class Trunk:
         error = probe.relative_error(self._probe_states(), expected)  # this pass also shows which layers are used
         if compute.precision == "auto" and error > _CLOSE:
             self.mode.dtype = torch.float32
+            self._probe_states()  # turns the frozen weights back, since some layers go by their type
 
     def hidden(self, sequences: Sequence[Ids], positions: Sequence[Sequence[int]]) -> Tensor:
         """[all positions, hidden]: the final states at `positions[i]` of `sequences[i]`, in one pass."""

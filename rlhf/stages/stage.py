@@ -201,9 +201,11 @@ class Stage(Generic[S]):
 
 
 def perform(stage: Stage[Any], before: Callable[[Stage[Any]], None] = lambda stage: None) -> Result:
-    with stage:
-        before(stage)
-        result = stage.run()
-    vars(stage).clear()
+    try:
+        with stage:
+            before(stage)
+            result = stage.run()
+    finally:
+        vars(stage).clear()  # the collector may have frozen the stage, and would never free what it holds
     gc.collect()  # models hold cycles, and the next stage needs their memory
     return result

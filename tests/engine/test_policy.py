@@ -138,6 +138,7 @@ def test_a_model_that_fails_the_bf16_probe_runs_as_if_fp32_had_been_asked_for(mo
     monkeypatch.setattr("rlhf.engine.trunk.has_bf16", lambda device: True)
     monkeypatch.setattr("rlhf.engine.trunk._CLOSE", 0.0)
     tried, asked = (Policy.load(str(tmp_path), tiny.compute(precision=p), lora_rank=rank) for p in ("auto", "fp32"))
+    assert {weight.dtype for weight in tried.model.parameters()} == {torch.float32}
     assert all(map(torch.equal, tried.logprobs(tiny.transcripts()), asked.logprobs(tiny.transcripts())))
 
 
