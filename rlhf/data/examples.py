@@ -12,6 +12,12 @@ Ids = tuple[int, ...]
 T = TypeVar("T")
 
 
+def shared_length(first: Sequence[T], second: Sequence[T]) -> int:
+    """Of the opening that two texts, or two sequences of ids, have in common."""
+    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))
+
+
 @dataclass(frozen=True, slots=True)
 class Prompt:
     """Something to reply to. `columns` holds the rest of its row, for reward functions."""

@@ -7,9 +7,8 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from rlhf.data.examples import Ids, Message, Unusable
+from rlhf.data.examples import Ids, Message, Unusable, shared_length
 from rlhf.data.tokens import Tokens
-from rlhf.data.turns import shared_length
 from rlhf.errors import UserError
 
 _BUILT_IN = """\

@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from rlhf.data.examples import Content, Demonstration, Message
+from rlhf.data.examples import Content, Demonstration, Message, shared_length
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -123,11 +123,6 @@ def last_prompt(demonstration: Demonstration) -> Content:
     if isinstance(reply, str):
         return prompt or reply
     return as_turns(prompt, "user") + reply[: max(reply_positions(reply), default=0)]
-
-
-def shared_length(first: str, second: str) -> int:
-    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))
 
 
 def shared_opening(texts: Sequence[Content]) -> str:

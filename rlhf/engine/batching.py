@@ -9,8 +9,8 @@ from typing import TypeVar
 import numpy as np
 import torch
 
-from rlhf.data.examples import Ids
-from rlhf.engine.packing import packed_length, shared_length
+from rlhf.data.examples import Ids, shared_length
+from rlhf.engine.packing import packed_length
 from rlhf.errors import UserError
 from rlhf.runtime.cluster import Cluster
 

@@ -13,16 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlhf.data.examples import Ids
+from rlhf.data.examples import Ids, shared_length
 from rlhf.engine.attention import KEY_MULTIPLE, Layer, Visibility, attend
 
 _RUN = 64  # queries that attend together; short runs skip most of the masked triangle
 _BLOCK_OVERHEAD = 8192  # a further attention call costs about as much as this many scores
-
-
-def shared_length(first: Ids, second: Ids) -> int:
-    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))
 
 
 def packed_length(sequences: Sequence[Ids]) -> int:
