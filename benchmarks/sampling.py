@@ -16,14 +16,15 @@ Sampler = Callable[[int], list[int]]
 
 
 def ours(job: Job, prompts: list[tuple[int, ...]]) -> Sampler:
-    from rlhf.engine import Compute, Policy
+    from rlhf import generation
+    from rlhf.models import Compute, Policy
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    policy = Policy.load(job.model, Compute(device, job.precision))
+    sampler = generation.Sampler(Policy.load(job.model, Compute(device, job.precision)))
 
     def sample(seed: int) -> list[int]:
         seeds = [seed * len(prompts) + row for row in range(len(prompts))]
-        replies = policy.sample(prompts, seeds, max_new_tokens=job.max_new_tokens, temperature=job.temperature)
+        replies = sampler.sample(prompts, seeds, max_new_tokens=job.max_new_tokens, temperature=job.temperature)
         return [len(reply.ids) for reply in replies]
 
     return sample

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedTokenizerFast
 
 from rlhf.data import Transcript
-from rlhf.engine import Budget, Compute
+from rlhf.models import Compute
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SPECIALS = ["<eos>", "<pad>", "<start>", "<end>"]
@@ -80,7 +80,7 @@ def save(folder, family="llama", *, labels=None, chat=False, seed=0, stops=None,
 
 
 def compute(tokens=1024, precision="fp32", **options):
-    return Compute(DEVICE, precision, Budget(tokens), **options)
+    return Compute(DEVICE, precision, micro_batch_tokens=tokens, **options)
 
 
 def stock(folder):
@@ -111,7 +111,7 @@ def transcripts(seed=0):
 def disturb(parameters, size=0.05):
     """Moves weights as training would. LoRA starts as no change at all."""
     generator = torch.Generator().manual_seed(1)
-    for parameter in parameters:
+    for parameter in parameters.values():
         parameter += size * torch.randn(parameter.shape, generator=generator).to(parameter.device)
 
 
@@ -148,7 +148,7 @@ def state(folder):
 def first_gradient(folder):
     """After one step, Adam's first moment is a tenth of the gradient."""
     return torch.cat(
-        [10 * tensor.flatten() for name, tensor in sorted(state(folder).items()) if name.endswith("exp_avg")]
+        [10 * tensor.flatten() for name, tensor in sorted(state(folder).items()) if name.startswith("exp_avg/")]
     )
 
 

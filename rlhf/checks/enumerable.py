@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from rlhf.data import Codec, EncodedPrompt, Ids, Prompt
-from rlhf.engine import Compute, Policy, Reference
+from rlhf.models import Compute, Policy, Reference
 
 WORDS = ("<stop>", "a", "b", "c")
 HORIZON = 3
@@ -50,8 +50,7 @@ class EnumerableTask:
         sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
         torch.manual_seed(seed)
         self.stock = LlamaForCausalLM(LlamaConfig(vocab_size=len(WORDS), initializer_range=0.1, **sizes)).eval()
-        compute = Compute(precision="fp32")
-        compute.budget.tokens = 8192
+        compute = Compute(precision="fp32", micro_batch_tokens=8192)
         self.policy = Policy(copy.deepcopy(self.stock), codec, compute, lora_rank=0)
         self.reference = Reference(Policy(copy.deepcopy(self.stock), codec, compute), adapter_off=False)
         self.rewards = torch.tensor([[votes(prompt.ids, reply) for reply in REPLIES] for prompt in PROMPTS]).log()

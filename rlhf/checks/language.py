@@ -8,7 +8,8 @@ from rlhf.algorithms import PRESETS, Algorithm
 from rlhf.checks.enumerable import HORIZON, KL_COEF, PROMPTS, REPLIES, EnumerableTask, reward, votes
 from rlhf.checks.finding import Finding
 from rlhf.data import Comparison, EncodedComparison, Pair, Transcript
-from rlhf.engine.critic import SharedCritic
+from rlhf.generation import Sampler
+from rlhf.models.critic import SharedCritic
 from rlhf.rewards.function import FunctionReward
 from rlhf.rewards.total import WeightedReward
 from rlhf.runtime.cluster import Cluster
@@ -17,7 +18,7 @@ from rlhf.train.language import LanguageAgent, PromptSource
 from rlhf.train.offline import PairwiseLoss, implicit_rewards
 from rlhf.train.online import OnlineLoop
 from rlhf.train.supervised import SupervisedLoop
-from rlhf.train.update import Part, Updater, linear_decay
+from rlhf.train.update import ParameterGroup, Updater, linear_decay
 
 TOLERANCE = 0.02  # nats
 
@@ -29,11 +30,15 @@ _STEPS, _SAMPLES, _LEARNING_RATE = 200, 64, 2e-3
 
 def online_loop(task: EnumerableTask, algorithm: Algorithm, seed: int) -> OnlineLoop[Transcript]:
     policy = task.policy
-    critic = SharedCritic(policy.trunk.config.hidden_size, policy.trunk.device) if algorithm.needs_critic else None
-    parts = [Part(each.trainable, _LEARNING_RATE) for each in (policy.weights, critic) if each]
+    critic = (
+        SharedCritic(policy.backbone.config.hidden_size, policy.backbone.device) if algorithm.needs_critic else None
+    )
+    trained = {"model": policy.weights, "critic": critic}
+    groups = [ParameterGroup(name, each.trainable, _LEARNING_RATE) for name, each in trained.items() if each]
     agent, rewards = LanguageAgent(policy, critic, 1.0, Cluster()), WeightedReward([FunctionReward(reward, ())])
-    source = PromptSource(agent, task.reference, rewards, PROMPTS, len(PROMPTS), _SAMPLES, HORIZON, seed)
-    updater = Updater(parts, schedule=linear_decay(_STEPS))
+    sampler = Sampler(policy, keeps_states=algorithm.needs_critic)
+    source = PromptSource(agent, sampler, task.reference, rewards, PROMPTS, len(PROMPTS), _SAMPLES, HORIZON, seed)
+    updater = Updater(groups, schedule=linear_decay(_STEPS))
     return OnlineLoop(agent, source, algorithm, updater, kl=KLControl(KL_COEF), seed=seed)
 
 
@@ -46,8 +51,10 @@ def dpo_loop(task: EnumerableTask) -> SupervisedLoop[EncodedComparison]:
         start = len(prompt.ids)
         transcripts = tuple(Transcript(prompt.ids + reply, ((start, start + len(reply)),)) for reply in REPLIES)
         items.append(EncodedComparison(Comparison(prompt.prompt, tuple(map(str, REPLIES)), pairs), transcripts))
-    objective = PairwiseLoss(implicit_rewards(task.policy, task.reference, KL_COEF), task.policy.trunk, Cluster())
-    updater = Updater([Part(task.policy.weights.trainable, 3 * _LEARNING_RATE)], schedule=linear_decay(_STEPS))
+    objective = PairwiseLoss(implicit_rewards(task.policy, task.reference, KL_COEF), task.policy.backbone, Cluster())
+    updater = Updater(
+        [ParameterGroup("model", task.policy.weights.trainable, 3 * _LEARNING_RATE)], schedule=linear_decay(_STEPS)
+    )
     return SupervisedLoop(objective, items, sum(map(objective.size, items)), updater)
 
 

@@ -27,6 +27,7 @@ SECTIONS: dict[str, type[Settings]] = {
 EVERY_STAGE = [
     *("seed", "steps", "learning_rate", "lora_rank", "held_out", "max_length", "max_new_tokens", "temperature"),
     *("precision", "micro_batch_tokens", "activation_checkpointing", "save_every", "trackers", "trust_remote_code"),
+    *("speedups", "kv_cache_tokens"),
 ]
 RL_ONLY = ["algorithm", "prompts_per_step", "samples_per_prompt", "kl_coef", "kl_budget"]
 _TOP_LEVEL = ["model", "out", *EVERY_STAGE, *RL_ONLY]

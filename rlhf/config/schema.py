@@ -82,7 +82,9 @@ class Running(Settings):
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """Of the arithmetic; trainable weights are always fp32. auto takes bf16 where it is fast and accurate."""
     micro_batch_tokens: Size | None = None
-    """Tokens in one forward pass: sets memory, not results. By default 1024 on a CPU and 8192 on a GPU."""
+    """Tokens in one forward pass: sets memory, not results. By default 1024 on a CPU, and what fits on a GPU."""
+    speedups: bool = True
+    """Use each speed-up that passes its check at load. Turned off, models run on transformers' own code."""
     trust_remote_code: bool = False
     """Run code that comes with a model."""
 
@@ -102,6 +104,8 @@ class Sampling(Settings):
     """The longest reply, in tokens."""
     temperature: Positive = 1.0
     """Of sampling. Log-probabilities and KL are taken at this temperature too."""
+    kv_cache_tokens: Size | None = None
+    """Tokens in the KV cache: sets memory, not results. By default 32768 on a CPU, and what fits on a GPU."""
 
 
 class Rewarding(Settings):

@@ -11,7 +11,7 @@ from rlhf.control.result import Result, Stop, greedy
 from rlhf.control.validation import check_counts, check_fractions, check_positive
 from rlhf.errors import UserError
 from rlhf.train.online import OnlineLoop
-from rlhf.train.update import Part, Updater
+from rlhf.train.update import ParameterGroup, Updater
 
 
 def control_preset(name: str, discount: float, **changes: Any) -> Algorithm:
@@ -60,12 +60,12 @@ def train_policy_gradient(
     groups = settings.episodes_per_round // group_size
     collector = Collector(env, agent, groups=groups, group_size=group_size, horizon=settings.horizon, seed=seed)
 
-    parts = [Part(list(agent.actor.parameters()), settings.learning_rate)]
+    trained = [ParameterGroup("actor", dict(agent.actor.named_parameters()), settings.learning_rate)]
     if agent.critic is not None:
-        parts.append(Part(list(agent.critic.parameters()), settings.critic_learning_rate))
+        trained.append(ParameterGroup("critic", dict(agent.critic.named_parameters()), settings.critic_learning_rate))
     # Rounds grow as episodes lengthen, so the schedule follows environment steps and not the loop's count.
     remaining = 1.0
-    loop = OnlineLoop(agent, collector, algorithm, Updater(parts, schedule=lambda _: remaining), seed=seed)
+    loop = OnlineLoop(agent, collector, algorithm, Updater(trained, schedule=lambda _: remaining), seed=seed)
 
     while (remaining := 1 - collector.steps / settings.steps) > 0:
         loop.step()

@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 
-from rlhf.engine import Scorer
 from rlhf.errors import UserError
+from rlhf.models import RewardModel
 from rlhf.rewards.completion import Completion
 
 
 class ModelReward:
     """A one-number model gives its calibrated score, and a classifier the probability of `label`."""
 
-    def __init__(self, scorer: Scorer, name: str, label: str | None = None) -> None:
+    def __init__(self, scorer: RewardModel, name: str, label: str | None = None) -> None:
         self.scorer, self.name = scorer, name
         self.shortened = 0  # texts so far that were beyond the model's context
         config = scorer.model.config
@@ -19,7 +19,7 @@ class ModelReward:
 
     def __call__(self, completions: Sequence[Completion]) -> list[float | None]:
         prompts, replies = [each.prompt.content for each in completions], [each.reply for each in completions]
-        encoded = self.scorer.codec.scoring_ids(prompts, replies, self.scorer.trunk.context)
+        encoded = self.scorer.codec.scoring_ids(prompts, replies, self.scorer.backbone.context)
         self.shortened += encoded.shortened
         logits = self.scorer.logits(encoded.items)
         if self._label is None:

@@ -5,9 +5,9 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from rlhf.engine import Compute, Scorer
-from rlhf.engine.loading import short_name
 from rlhf.errors import UserError
+from rlhf.models import Compute, RewardModel
+from rlhf.models.loading import short_name
 from rlhf.rewards.completion import Completion, Reward
 from rlhf.rewards.function import FunctionReward, import_function, names_function
 from rlhf.rewards.model import ModelReward
@@ -44,7 +44,7 @@ class WeightedReward:
             if callable(spec) or names_function(spec):
                 rewards.append(FunctionReward(spec if callable(spec) else import_function(spec), columns))
             else:
-                scorer = Scorer.load(spec, compute)
+                scorer = RewardModel.load(spec, compute)
                 label = unused.pop(0) if unused and scorer.model.config.num_labels > 1 else None
                 rewards.append(ModelReward(scorer, short_name(spec), label))
         if unused:

@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 
 from rlhf.errors import UserError
 
-FORMAT = 1  # of run.json and checkpoints
+FORMAT = 2  # of run.json and checkpoints
 
 
 @contextmanager
@@ -71,6 +71,6 @@ def read_record(path: Path) -> dict[str, Any]:
         version = record["format"]
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(f"{path} is damaged, or is not this program's: {error}") from None
-    if version != FORMAT:
-        raise UserError(f"{path} has format {version}, and this release reads format {FORMAT}: upgrade rlhf")
+    if version not in range(1, FORMAT + 1):
+        raise UserError(f"{path} has format {version}, and this release reads formats 1 to {FORMAT}: upgrade rlhf")
     return record

@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from rlhf.config.paths import map_locations
-from rlhf.engine.loading import short_name
+from rlhf.models.loading import short_name
 
 
 def model_card(command: str, settings: Mapping[str, Any], notes: Mapping[str, str], results: Mapping[str, Any]) -> str:

@@ -5,8 +5,9 @@ from itertools import count
 
 from rlhf.config.schema import ChatSettings
 from rlhf.data import Content, Message, Prompt
-from rlhf.engine import Policy
-from rlhf.engine.loading import check_same_vocabulary
+from rlhf.generation import Sampler
+from rlhf.models import Policy
+from rlhf.models.loading import check_same_vocabulary
 from rlhf.stages.stage import start
 
 
@@ -17,7 +18,8 @@ def chat(settings: ChatSettings) -> None:
         check_same_vocabulary(settings.model, settings.reference, compute)
     names = {"model": settings.model, "reference": settings.reference}
     models = {role: Policy.load(name, compute, format=settings.format) for role, name in names.items() if name}
-    codec, context = models["model"].codec, min(model.trunk.context for model in models.values())
+    codec, context = models["model"].codec, min(model.backbone.context for model in models.values())
+    samplers = {role: Sampler(model) for role, model in models.items()}
     converses = codec.is_chat or settings.system is not None
     opening: list[Message] = [{"role": "system", "content": settings.system}] if settings.system else []
     turns, sampling = opening, settings.model_dump(include={"max_new_tokens", "temperature"})
@@ -40,8 +42,8 @@ def chat(settings: ChatSettings) -> None:
             continue
         if encoded.shortened:
             terminal.say("(The oldest turns no longer fit, and are left out.)")
-        for role, model in models.items():
-            text = codec.reply_text(model.sample([encoded.items[0].ids], [(settings.seed, turn)], **sampling)[0].ids)
+        for role, sampler in samplers.items():
+            text = codec.reply_text(sampler.sample([encoded.items[0].ids], [(settings.seed, turn)], **sampling)[0].ids)
             terminal.say(f"{role}: {text if converses else line + text}")
             if role == "model":
                 turns = [*asked, {"role": "assistant", "content": text}]

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from rlhf.core.masked import finite_mean
 from rlhf.data import EncodedPrompt
-from rlhf.engine import Policy
 from rlhf.evaluation import Sample
+from rlhf.generation import Sampler
 from rlhf.stages.examiner import Examiner
 from rlhf.stages.selection import Checked, Selection
 
@@ -25,7 +25,7 @@ def replies_for_each(prompts: int) -> int:
 class Checker:
     """`penalty(tokens, stopped)` is what training takes from a reply's reward."""
 
-    policy: Policy
+    sampler: Sampler
     prompts: Sequence[EncodedPrompt]
     examiner: Examiner
     selection: Selection
@@ -44,7 +44,7 @@ class Checker:
     def _sample(self) -> list[list[Sample]]:
         """Every check uses the same random numbers, so that checks differ mostly by their weights."""
         seeds = [(self.seed, 0, index) for index in range(len(self.prompts))]
-        return [examined.samples for examined in self.examiner(self.policy, self.prompts, seeds)]
+        return [examined.samples for examined in self.examiner(self.sampler, self.prompts, seeds)]
 
     def _summary(self, groups: list[list[Sample]], step: int, shrink: float) -> Checked:
         scores = [*filter(math.isfinite, (finite_mean([*map(self._merit, row)]) for row in groups))]

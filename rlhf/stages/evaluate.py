@@ -7,9 +7,10 @@ from rlhf import data
 from rlhf.config.schema import EvalSettings
 from rlhf.config.validation import plain
 from rlhf.data.turns import text_of
-from rlhf.engine import Policy, Reference
-from rlhf.engine.loading import check_same_vocabulary, short_name
 from rlhf.evaluation import Candidate, compare
+from rlhf.generation import Sampler
+from rlhf.models import Policy, Reference
+from rlhf.models.loading import check_same_vocabulary, short_name
 from rlhf.stages import lineage
 from rlhf.stages.examiner import Examined, Examiner
 from rlhf.stages.stage import Stage
@@ -76,7 +77,9 @@ class Evaluation(Stage[EvalSettings]):
             return []
         source = data.load(self.settings.text) if self.settings.text else self.data
         unseen = [each for each in source.demonstrations() if data.prompt_hash(each) not in self._seen]
-        encoded = policy.codec.encode_demonstrations(unseen[:_MOST_TEXTS], self.settings.longest(policy.trunk.context))
+        encoded = policy.codec.encode_demonstrations(
+            unseen[:_MOST_TEXTS], self.settings.longest(policy.backbone.context)
+        )
         self.notes["perplexity"] = (
             f"on {len(encoded.items)} unseen texts of {source.source} "
             f"({encoded.shortened} shortened, {sum(encoded.dropped.values())} dropped)"
@@ -84,9 +87,11 @@ class Evaluation(Stage[EvalSettings]):
         return encoded.items
 
     def _candidate(self, number: int, name: str, policy: Policy, history: list[dict[str, Any]]) -> Candidate:
+        sampler = Sampler(policy)
+
         def examine(span: range) -> list[Examined]:
             seeds = [(self.settings.seed, 0, number, index) for index in span]
-            return self._examiner(policy, self._prompts[span.start : span.stop], seeds)
+            return self._examiner(sampler, self._prompts[span.start : span.stop], seeds)
 
         examined = self.in_rounds(f"eval {name}", len(self._prompts), examine)
         tokens = sum(sample.tokens for each in examined for sample in each.samples)

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from rlhf.config.schema import Sampling
 from rlhf.data import EncodedPrompt
-from rlhf.engine import Policy, Reference
 from rlhf.evaluation import Sample
+from rlhf.generation import Sampler
+from rlhf.models import Reference
 from rlhf.rewards.total import WeightedReward
 from rlhf.runtime.cluster import Cluster
 from rlhf.train.answers import answer
@@ -30,18 +31,18 @@ class Examiner:
     cluster: Cluster
 
     def __call__(
-        self, policy: Policy, prompts: Sequence[EncodedPrompt], seeds: Sequence[Sequence[int]]
+        self, sampler: Sampler, prompts: Sequence[EncodedPrompt], seeds: Sequence[Sequence[int]]
     ) -> list[Examined]:
         def work(mine: list[int]) -> list[Examined]:
-            return self._examine(policy, [prompts[index] for index in mine], [seeds[index] for index in mine])
+            return self._examine(sampler, [prompts[index] for index in mine], [seeds[index] for index in mine])
 
         replies = self.samples_per_prompt * self.sampling.max_new_tokens
         return self.cluster.map(work, [len(prompt.ids) + replies for prompt in prompts])
 
-    def _examine(self, policy: Policy, prompts: list[EncodedPrompt], seeds: list[Sequence[int]]) -> list[Examined]:
-        count, temperature = self.samples_per_prompt, self.sampling.temperature
+    def _examine(self, sampler: Sampler, prompts: list[EncodedPrompt], seeds: list[Sequence[int]]) -> list[Examined]:
+        policy, count, temperature = sampler.policy, self.samples_per_prompt, self.sampling.temperature
         answers = answer(
-            policy, prompts, seeds, count, max_new_tokens=self.sampling.max_new_tokens, temperature=temperature
+            sampler, prompts, seeds, count, max_new_tokens=self.sampling.max_new_tokens, temperature=temperature
         )
         completions = [each.completion for each in answers]
         judged = [score.total for score in self.judge(completions)] if self.judge else [None] * len(answers)

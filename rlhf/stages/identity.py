@@ -12,7 +12,7 @@ from rlhf.rewards.function import names_function, source_file
 # A job may be continued with other values of these.
 _FREE = {
     *("out", "steps", "epochs", "save_every", "keep_checkpoints", "trackers", "trust_remote_code"),
-    *("micro_batch_tokens", "activation_checkpointing", "precision"),
+    *("micro_batch_tokens", "kv_cache_tokens", "activation_checkpointing", "precision", "speedups"),
 }
 _SAMPLES, _SAMPLE_BYTES = 256, 2**14
 

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from rlhf import data
 from rlhf.config.schema import OnlineSettings
-from rlhf.engine import Reference, Scorer
-from rlhf.engine.critic import Critic, SeparateCritic, SharedCritic
+from rlhf.generation import Sampler
+from rlhf.models import Reference, RewardModel
+from rlhf.models.critic import Critic, SeparateCritic, SharedCritic
 from rlhf.rewards.model import ModelReward
 from rlhf.rewards.total import WeightedReward
 from rlhf.stages import checking
@@ -23,7 +24,7 @@ from rlhf.train.language import LanguageAgent, PromptSource
 from rlhf.train.offline import Imitation
 from rlhf.train.online import OnlineLoop
 from rlhf.train.order import stream
-from rlhf.train.update import Part, Term
+from rlhf.train.update import ParameterGroup, Term
 
 _SHARED_CRITIC_RATE = 1e-3
 
@@ -37,11 +38,13 @@ class Online(TrainingStage[OnlineSettings]):
         self.policy = policy = self.load_policy()
         prompts, held_out = self.split(self.prompts(policy, settings.max_new_tokens))
         reference = self.load_reference(policy)
-        critic, critic_parts = self._critic(reward) if settings.choices.needs_critic else (None, [])
+        critic, critic_groups = self._critic(reward) if settings.choices.needs_critic else (None, [])
 
+        self.sampler = Sampler(policy, keeps_states=isinstance(critic, SharedCritic))
         agent = LanguageAgent(policy, critic, settings.temperature, self.cluster)
         self.source = PromptSource(
             agent,
+            self.sampler,
             reference,
             reward,
             prompts,
@@ -58,7 +61,7 @@ class Online(TrainingStage[OnlineSettings]):
             agent,
             self.source,
             settings.choices,
-            self.updater(policy.weights.trainable, *critic_parts),
+            self.updater(policy.weights.trainable, *critic_groups),
             kl=KLControl(settings.kl_coef, settings.kl_budget, self.steps),
             seed=settings.seed,
             extra_terms=self._imitation(settings.sft_data) if settings.sft_data else lambda step: (),
@@ -82,13 +85,13 @@ class Online(TrainingStage[OnlineSettings]):
         prompts = prompts[: checking.MOST_PROMPTS]
         examiner = Examiner(reference, reward, judge, settings, checking.replies_for_each(len(prompts)), self.cluster)
         selection = Selection(policy.weights.trainable, partial(reference.pull, policy), settings.kl_budget)
-        return checking.Checker(policy, prompts, examiner, selection, self.source.penalty, settings.seed)
+        return checking.Checker(self.sampler, prompts, examiner, selection, self.source.penalty, settings.seed)
 
-    def _critic(self, reward: WeightedReward) -> tuple[Critic, list[Part]]:
+    def _critic(self, reward: WeightedReward) -> tuple[Critic, list[ParameterGroup]]:
         settings, policy = self.settings, self.policy
         if settings.critic == "shared":
             shared = SharedCritic(policy.head.width, self.compute.device)
-            return shared, [Part(shared.trainable, _SHARED_CRITIC_RATE)]
+            return shared, [ParameterGroup("critic", shared.trainable, _SHARED_CRITIC_RATE)]
         # A critic reads the policy's ids. A reward model that cannot gives way to the policy's own start.
         suitable = [
             str(spec)
@@ -96,14 +99,16 @@ class Online(TrainingStage[OnlineSettings]):
             if isinstance(part, ModelReward) and part.scorer.can_read(policy)
         ]
         name = suitable[0] if suitable else settings.model
-        scorer = Scorer.load(name, self.compute, lora_rank=settings.lora_rank)
+        scorer = RewardModel.load(name, self.compute, lora_rank=settings.lora_rank)
         self.describe(f"the critic starts from {name},", scorer)
         separate = SeparateCritic(scorer)
-        return separate, [Part(separate.trainable, settings.learning_rate)]
+        return separate, [ParameterGroup("critic", separate.trainable, settings.learning_rate)]
 
     def _imitation(self, source: str) -> Callable[[int], Iterator[Term]]:
         settings, policy, rows = self.settings, self.policy, data.load(source)
-        encoded = policy.codec.encode_demonstrations(rows.demonstrations(), self.settings.longest(policy.trunk.context))
+        encoded = policy.codec.encode_demonstrations(
+            rows.demonstrations(), self.settings.longest(policy.backbone.context)
+        )
         self.demonstrations = items = self.split(self.kept(encoded, "rows", rows), source)[0]
 
         def terms(step: int) -> Iterator[Term]:
@@ -126,12 +131,12 @@ class Online(TrainingStage[OnlineSettings]):
         return self.checker(step, last=last) if due else {}
 
     def extra_state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        weights = {f"chosen.{index}": weight for index, weight in enumerate(self.selection.weights)}
+        weights = {f"chosen/model.{name}": weight for name, weight in self.selection.weights.items()}
         return weights, {"checks": [asdict(check) for check in self.selection.checks]}
 
     def restore_extra(self, tensors: Mapping[str, Tensor], state: Mapping[str, Any]) -> None:
         self.selection.checks = [Checked(**check) for check in state["checks"]]
-        self.selection.weights = [tensors[f"chosen.{index}"].clone() for index in range(len(tensors))]
+        self.selection.weights = {key.removeprefix("chosen/model."): each.clone() for key, each in tensors.items()}
 
     def export(self) -> dict[str, Any]:
         results: dict[str, Any] = {"steps": self.steps, "exported_step": self.steps}

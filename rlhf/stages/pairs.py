@@ -8,8 +8,9 @@ from typing import Any
 
 from rlhf import data
 from rlhf.config.schema import PairsSettings
-from rlhf.engine import Policy
 from rlhf.errors import UserError
+from rlhf.generation import Sampler
+from rlhf.models import Policy
 from rlhf.runtime.storage import json_line, write_text
 from rlhf.stages.stage import Stage
 from rlhf.train.answers import answer
@@ -27,12 +28,13 @@ class Pairs(Stage[PairsSettings]):
         self.describe(settings.model, policy)
         prompts = self.prompts(policy, settings.max_new_tokens)
         prompts = [prompts[at] for at in sorted(shuffled(len(prompts), settings.seed, 0)[: settings.max_prompts])]
+        sampler = Sampler(policy)
         self.begin()
 
         def label(mine: list[int]) -> list[list[tuple[Any, float]]]:
             sampling = {"max_new_tokens": settings.max_new_tokens, "temperature": settings.temperature}
             answers = answer(
-                policy, [prompts[at] for at in mine], [(settings.seed, at) for at in mine], count, **sampling
+                sampler, [prompts[at] for at in mine], [(settings.seed, at) for at in mine], count, **sampling
             )
             scores = reward([each.completion for each in answers])
             rated = [(each.completion.reply, score.total) for each, score in zip(answers, scores, strict=True)]

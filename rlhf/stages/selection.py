@@ -1,7 +1,7 @@
 """Which weights a run exports: the best on held-out prompts, brought to the KL budget."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -45,11 +45,11 @@ class Selection:
     `shrink(factor)` multiplies the policy's change from the start by a factor.
     """
 
-    parameters: Sequence[nn.Parameter]
+    parameters: Mapping[str, nn.Parameter]
     shrink: Callable[[float], None]
     budget: float | None
     checks: list[Checked] = field(default_factory=list)
-    weights: list[Tensor] = field(default_factory=list)
+    weights: dict[str, Tensor] = field(default_factory=dict)
 
     @property
     def chosen(self) -> Checked:
@@ -88,10 +88,10 @@ class Selection:
             if self.chosen is check:
                 self.weights = self._copy()
 
-    def _copy(self) -> list[Tensor]:
-        return [parameter.detach().to("cpu", copy=True) for parameter in self.parameters]
+    def _copy(self) -> dict[str, Tensor]:
+        return {name: parameter.detach().to("cpu", copy=True) for name, parameter in self.parameters.items()}
 
     @torch.no_grad()
-    def _load(self, weights: Sequence[Tensor]) -> None:
-        for parameter, weight in zip(self.parameters, weights, strict=True):
-            parameter.copy_(weight)
+    def _load(self, weights: Mapping[str, Tensor]) -> None:
+        for name, parameter in self.parameters.items():
+            parameter.copy_(weights[name])

@@ -11,9 +11,9 @@ import torch
 from rlhf import data
 from rlhf.config.schema import Job, Judging, Rewarding, Running
 from rlhf.config.validation import plain
-from rlhf.engine import Budget, Compute, Policy, Scorer
 from rlhf.errors import UserError
 from rlhf.evaluation import Report, RewardReport
+from rlhf.models import Compute, Policy, RewardModel
 from rlhf.rewards.model import ModelReward
 from rlhf.rewards.total import WeightedReward
 from rlhf.runtime import collector
@@ -54,15 +54,18 @@ def start(settings: Running) -> tuple[Launched, Terminal, Compute]:
     torch.manual_seed(settings.seed)  # new weights are then the same on every process
     cluster = Launched(getattr(settings, "trackers", ()), Path(getattr(settings, "out", ".")).expanduser())
     terminal = Terminal(quiet=not cluster.is_main)
-    budget = Budget(settings.micro_batch_tokens or (1024 if cluster.device.type == "cpu" else 8192), terminal.say)
     asked_for_bf16 = settings.precision == "auto" and cluster.accelerator.mixed_precision == "bf16"
-    precision = "bf16" if asked_for_bf16 else settings.precision
-    checkpointing = getattr(settings, "activation_checkpointing", False)
-    return (
-        cluster,
-        terminal,
-        Compute(cluster.device, precision, budget, checkpointing, settings.trust_remote_code),
+    compute = Compute(
+        cluster.device,
+        "bf16" if asked_for_bf16 else settings.precision,
+        micro_batch_tokens=settings.micro_batch_tokens,
+        kv_cache_tokens=getattr(settings, "kv_cache_tokens", None),
+        activation_checkpointing=getattr(settings, "activation_checkpointing", False),
+        speedups=settings.speedups,
+        trust_remote_code=settings.trust_remote_code,
+        say=terminal.say,
     )
+    return cluster, terminal, compute
 
 
 class Stage(Generic[S]):
@@ -158,13 +161,10 @@ class Stage(Generic[S]):
         self.write(write)
         self.terminal.show(report)
 
-    def describe(self, name: str, model: Policy | Scorer) -> None:
-        precision = "bf16" if model.trunk.mode.dtype == torch.bfloat16 else "fp32"
+    def describe(self, name: str, model: Policy | RewardModel) -> None:
+        precision = "bf16" if model.backbone.mode.dtype == torch.bfloat16 else "fp32"
         place = self.cluster.device.type + (f", {self.cluster.size} processes" if self.cluster.size > 1 else "")
-        line = f"{self.COMMAND}: {name} in {precision} on {place}"
-        if model.trunk.obstacle and (isinstance(model, Policy) or model.is_decoder):
-            line += f", on the slower padded path since it has {model.trunk.obstacle}"
-        self.terminal.say(line)
+        self.terminal.say(f"{self.COMMAND}: {name} in {precision} on {place}")
 
     def kept(self, encoded: data.Encoded[T], unit: str, source: data.Data | None = None) -> list[T]:
         """Reports every row that was dropped or shortened, and refuses to go on with none."""
@@ -181,7 +181,7 @@ class Stage(Generic[S]):
 
     def prompts(self, policy: Policy, max_new_tokens: int) -> list[data.EncodedPrompt]:
         """The data's prompts, each with room for a whole reply."""
-        longest = self.settings.longest_prompt(policy.trunk.context, max_new_tokens)
+        longest = self.settings.longest_prompt(policy.backbone.context, max_new_tokens)
         return self.kept(policy.codec.encode_prompts(self.data.prompts(), longest), "prompts")
 
     def load_reward(self, settings: Rewarding) -> WeightedReward:

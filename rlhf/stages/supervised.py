@@ -1,7 +1,7 @@
 """`rlhf sft`, `rlhf reward` and `rlhf dpo`: three objectives on the one supervised loop."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -10,10 +10,10 @@ from torch import nn
 from rlhf import data
 from rlhf.config.schema import DPOSettings, RewardSettings, SFTSettings, Supervised
 from rlhf.data.turns import text_of
-from rlhf.engine import Policy, Scorer
-from rlhf.engine.policy import action_count
-from rlhf.engine.scorer import Calibration
 from rlhf.evaluation import ScoredPair, assess_reward_model
+from rlhf.models import Policy, RewardModel
+from rlhf.models.policy import action_count
+from rlhf.models.reward_model import Calibration
 from rlhf.stages.training import TrainingStage
 from rlhf.train import offline
 from rlhf.train.order import shuffled
@@ -27,7 +27,7 @@ _CALIBRATION_ANSWERS = 128
 
 class SupervisedStage(TrainingStage[S]):
     def make_loop(
-        self, objective: Objective[Any], items: Sequence[Any], parameters: Sequence[nn.Parameter]
+        self, objective: Objective[Any], items: Sequence[Any], parameters: Mapping[str, nn.Parameter]
     ) -> SupervisedLoop[Any]:
         settings = self.settings
         train, self.held_out = self.split(items)
@@ -38,8 +38,10 @@ class SupervisedStage(TrainingStage[S]):
         self.supervised = SupervisedLoop(objective, train, settings.batch_size, self.updater(parameters), settings.seed)
         return self.supervised
 
-    def comparisons(self, model: Policy | Scorer, purpose: Literal["policy", "reward"]) -> list[data.EncodedComparison]:
-        longest = self.settings.longest(model.trunk.context)
+    def comparisons(
+        self, model: Policy | RewardModel, purpose: Literal["policy", "reward"]
+    ) -> list[data.EncodedComparison]:
+        longest = self.settings.longest(model.backbone.context)
         return self.kept(model.codec.encode_comparisons(self.data.comparisons(), longest, purpose=purpose), "pairs")
 
 
@@ -68,7 +70,7 @@ class SFT(_PolicyStage[SFTSettings]):
         demonstrations = self.data.demonstrations()
         self.policy = policy = self.load_policy(chat_template=self.settings.chat_template, train_fresh_tokens=True)
         items = self.kept(
-            policy.codec.encode_demonstrations(demonstrations, self.settings.longest(policy.trunk.context)), "rows"
+            policy.codec.encode_demonstrations(demonstrations, self.settings.longest(policy.backbone.context)), "rows"
         )
         return self.make_loop(offline.Imitation(policy, self.cluster), items, policy.weights.trainable)
 
@@ -79,7 +81,7 @@ class DPO(_PolicyStage[DPOSettings]):
     def build(self) -> SupervisedLoop[Any]:
         self.policy = policy = self.load_policy()
         scores = offline.implicit_rewards(policy, self.load_reference(policy), self.settings.kl_coef)
-        objective = offline.PairwiseLoss(scores, policy.trunk, self.cluster)
+        objective = offline.PairwiseLoss(scores, policy.backbone, self.cluster)
         return self.make_loop(objective, self.comparisons(policy, "policy"), policy.weights.trainable)
 
 
@@ -88,11 +90,11 @@ class RewardTraining(SupervisedStage[RewardSettings]):
 
     def build(self) -> SupervisedLoop[Any]:
         settings = self.settings
-        self.scorer = scorer = Scorer.load(
+        self.scorer = scorer = RewardModel.load(
             settings.model, self.compute, lora_rank=settings.lora_rank, format=settings.format
         )
         self.describe(settings.model, scorer)
-        objective = offline.PairwiseLoss(offline.model_scores(scorer), scorer.trunk, self.cluster)
+        objective = offline.PairwiseLoss(offline.model_scores(scorer), scorer.backbone, self.cluster)
         return self.make_loop(objective, self.comparisons(scorer, "reward"), scorer.weights.trainable)
 
     def export(self) -> dict[str, Any]:

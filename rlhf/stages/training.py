@@ -10,16 +10,17 @@ from torch import Tensor, nn
 from rlhf import data
 from rlhf.config.schema import Training
 from rlhf.config.validation import plain
-from rlhf.engine import Policy, Reference
-from rlhf.engine.loading import adapter_base
 from rlhf.errors import Interrupted, UserError
+from rlhf.models import Policy, Reference
+from rlhf.models.loading import adapter_base
 from rlhf.runtime.checkpoints import Checkpoint, newest_checkpoint, save_checkpoint
+from rlhf.runtime.migrations import named_tensors
 from rlhf.runtime.process import deferred_signals
 from rlhf.runtime.storage import replacing
 from rlhf.stages.card import model_card
 from rlhf.stages.lineage import record_seen
 from rlhf.stages.stage import Stage, count_units
-from rlhf.train.update import Part, Updater, constant, linear_decay
+from rlhf.train.update import ParameterGroup, Updater, constant, linear_decay
 
 S = TypeVar("S", bound=Training)
 T = TypeVar("T")
@@ -140,7 +141,7 @@ class TrainingStage(Stage[S]):
 
         def write() -> None:
             tensors, extra = self.extra_state()
-            tensors = {f"extra/{name}": tensor for name, tensor in tensors.items()} | loop.updater.tensors()
+            tensors = tensors | loop.updater.tensors()
             state = {"loop": loop.counters(), "skipped": loop.updater.skipped, "logs": self.folder.log_sizes()}
             checkpoint = Checkpoint(loop.steps_done, tensors, state | {"extra": extra, "unconcluded": unconcluded})
             save_checkpoint(self.out / "checkpoints", checkpoint, self.settings.keep_checkpoints)
@@ -156,7 +157,9 @@ class TrainingStage(Stage[S]):
             if checkpoint.step > self.steps:
                 raise UserError(f"{self.out} is already at step {checkpoint.step}, past the {self.steps} asked for")
             tensors = dict(checkpoint.tensors)
-            extra = {name.removeprefix("extra/"): tensors.pop(name) for name in list(tensors) if "/" in name}
+            if checkpoint.state["format"] == 1:
+                tensors = named_tensors(tensors, list(loop.updater.named))
+            extra = {key: tensors.pop(key) for key in list(tensors) if key.startswith("chosen/")}
             loop.updater.restore(tensors)
             loop.updater.skipped, self._saved_step = checkpoint.state["skipped"], checkpoint.step
             loop.restore(checkpoint.step, checkpoint.state["loop"])
@@ -178,9 +181,9 @@ class TrainingStage(Stage[S]):
             self.terminal.say(f"{self.COMMAND}: training on {count_units(train)}, holding out {count_units(held_out)}")
         return train, held_out
 
-    def updater(self, parameters: Sequence[nn.Parameter], *others: Part) -> Updater:
+    def updater(self, parameters: Mapping[str, nn.Parameter], *others: ParameterGroup) -> Updater:
         return Updater(
-            [Part(parameters, self.settings.learning_rate), *others],
+            [ParameterGroup("model", parameters, self.settings.learning_rate), *others],
             schedule=linear_decay(self.steps) if self.settings.schedule == "linear" else constant,
             max_grad_norm=self.settings.max_grad_norm,
             cluster=self.cluster,

@@ -12,9 +12,10 @@ from torch import Tensor
 
 from rlhf.core.masked import finite_mean
 from rlhf.data.examples import EncodedPrompt, Transcript
-from rlhf.engine import Policy, Reference, Reply
-from rlhf.engine.critic import Critic
-from rlhf.engine.policy import per_action
+from rlhf.generation import CompletionOutput, Sampler
+from rlhf.models import Policy, Reference
+from rlhf.models.critic import Critic
+from rlhf.models.policy import per_action
 from rlhf.rewards.completion import Completion
 from rlhf.rewards.total import Score, WeightedReward
 from rlhf.runtime.cluster import Cluster
@@ -33,18 +34,20 @@ class LanguageAgent:
     cluster: Cluster
 
     def micro_batches(self, traces: Sequence[Transcript]) -> list[list[int]]:
-        return self.policy.trunk.micro_batches([[trace.ids] for trace in traces], self.cluster)
+        return self.policy.backbone.micro_batches([[trace.ids] for trace in traces], self.cluster)
 
     def evaluate(self, traces: Sequence[Transcript], *, entropies: bool) -> Decisions:
         logprobs, entropy, states = self.policy.read(traces, self.temperature, entropies=entropies)
         return Decisions(logprobs, entropy, self.critic(traces, states) if self.critic else torch.zeros_like(logprobs))
 
-    def values(self, traces: Sequence[Transcript], replies: Sequence[Reply]) -> list[Tensor]:
+    def values(self, traces: Sequence[Transcript], replies: Sequence[CompletionOutput]) -> list[Tensor]:
         """The critic's estimates for fresh replies, from the states that the sampler kept."""
         if (critic := self.critic) is None:
             return [torch.zeros_like(reply.logprobs) for reply in replies]
         states = {trace: reply.states for trace, reply in zip(traces, replies, strict=True)}
-        return per_action(self.policy.trunk, traces, lambda batch: critic(batch, torch.cat([states[t] for t in batch])))
+        return per_action(
+            self.policy.backbone, traces, lambda batch: critic(batch, torch.cat([states[t] for t in batch]))
+        )
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,7 @@ class PromptSource:
     """A prompt's replies are sampled and scored on one process, and then all processes get all episodes."""
 
     agent: LanguageAgent
+    sampler: Sampler
     reference: Reference
     reward: WeightedReward
     prompts: Sequence[EncodedPrompt]
@@ -99,7 +103,7 @@ class PromptSource:
         with self._timed("sample"):
             seeds = [(self.seed, draw + 1, group) for group in prompts]
             answers = answer(
-                agent.policy,
+                self.sampler,
                 [*prompts.values()],
                 seeds,
                 count,

@@ -10,10 +10,10 @@ from torch import Tensor
 from rlhf.core.losses import bradley_terry_loss
 from rlhf.core.masked import length_mask, unflatten
 from rlhf.data.examples import EncodedComparison, Transcript
-from rlhf.engine import Policy, Reference, Scorer
-from rlhf.engine.packing import packed_length
-from rlhf.engine.policy import action_count
-from rlhf.engine.trunk import Trunk
+from rlhf.models import Policy, Reference, RewardModel
+from rlhf.models.backbone import Backbone
+from rlhf.models.packing import packed_length
+from rlhf.models.policy import action_count
 from rlhf.runtime.cluster import Cluster
 from rlhf.train.update import Term
 
@@ -33,7 +33,7 @@ class Imitation:
 
     def terms(self, batch: Sequence[Transcript]) -> Iterator[Term]:
         count = sum(map(action_count, batch))
-        for piece in self.policy.trunk.micro_batches([[each.ids] for each in batch], self.cluster):
+        for piece in self.policy.backbone.micro_batches([[each.ids] for each in batch], self.cluster):
             transcripts = [batch[index] for index in piece]
             yield Term(-self.policy.read(transcripts)[0].sum() / count, {"tokens": _tokens(transcripts)})
 
@@ -43,7 +43,7 @@ class PairwiseLoss:
     """The Bradley-Terry loss on `scores`, with every pair weighted equally and each answer scored once."""
 
     scores: Scores
-    trunk: Trunk
+    backbone: Backbone
     cluster: Cluster
 
     def size(self, item: EncodedComparison) -> int:
@@ -52,7 +52,7 @@ class PairwiseLoss:
     def terms(self, batch: Sequence[EncodedComparison]) -> Iterator[Term]:
         count = sum(map(self.size, batch))
         sequences = [[each.ids for each in item.transcripts] for item in batch]
-        for piece in self.trunk.micro_batches(sequences, self.cluster):
+        for piece in self.backbone.micro_batches(sequences, self.cluster):
             for items in self._fitting([batch[index] for index in piece]):
                 yield self._term(items, count)
 
@@ -70,7 +70,7 @@ class PairwiseLoss:
     def _fitting(self, items: list[EncodedComparison]) -> list[list[EncodedComparison]]:
         """A comparison far beyond the budget runs in parts, at the price of scoring some answers again."""
         pairs = self.size(items[0])
-        if len(items) > 1 or pairs == 1 or _tokens(items[0].transcripts) <= 2 * self.trunk.budget.tokens:
+        if len(items) > 1 or pairs == 1 or _tokens(items[0].transcripts) <= 2 * self.backbone.budget.tokens:
             return [items]
         return [part for half in divide(items[0], -(-pairs // 2)) for part in self._fitting([half])]
 
@@ -86,7 +86,7 @@ def divide(item: EncodedComparison, most_pairs: int) -> list[EncodedComparison]:
     return parts
 
 
-def model_scores(scorer: Scorer) -> Scores:
+def model_scores(scorer: RewardModel) -> Scores:
     return lambda transcripts: scorer.read([each.ids for each in transcripts])[:, 0]
 
 

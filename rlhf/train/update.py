@@ -1,7 +1,6 @@
 """The one update step: micro-batches to a gradient, and the gradient to new weights."""
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -42,10 +41,11 @@ def total(terms: Callable[[], Iterable[Term]], cluster: Cluster, retry: Retry) -
 
 
 @dataclass(frozen=True)
-class Part:
-    """Parameters with a learning rate of their own, clipped apart from the rest: the policy, or the critic."""
+class ParameterGroup:
+    """Parameters with a learning rate of their own, clipped apart from the rest: the model's, or the critic's."""
 
-    parameters: Sequence[nn.Parameter]
+    name: str
+    parameters: Mapping[str, nn.Parameter]
     learning_rate: float
 
 
@@ -64,18 +64,29 @@ class Updater:
 
     def __init__(
         self,
-        parts: Sequence[Part],
+        groups: Sequence[ParameterGroup],
         *,
         schedule: Callable[[int], float] = constant,
         max_grad_norm: float = 1.0,
         cluster: Cluster | None = None,
         retry: Retry = lambda work: work(),
     ) -> None:
-        self.parts, self.schedule, self.max_grad_norm, self.retry = parts, schedule, max_grad_norm, retry
+        self.groups, self.schedule, self.max_grad_norm, self.retry = groups, schedule, max_grad_norm, retry
         self.cluster = cluster or Cluster()
-        self.parameters = [parameter for part in parts for parameter in part.parameters]
-        self.optimizer = torch.optim.Adam([{"params": part.parameters} for part in parts], fused=True)
+        self.named = {f"{group.name}.{name}": each for group in groups for name, each in group.parameters.items()}
+        self.parameters = list(self.named.values())
+        self.optimizer = torch.optim.Adam([{"params": [*group.parameters.values()]} for group in groups], fused=True)
         self.applied = self.skipped = self._skipped_in_a_row = 0
+        self._allocate_state()
+
+    def _allocate_state(self) -> None:
+        """Adam would do this in its first step, where running out of memory could not be retried."""
+        try:
+            for parameter in self.parameters:
+                moments = {kind: torch.zeros_like(parameter) for kind in ("exp_avg", "exp_avg_sq")}
+                self.optimizer.state[parameter] = {"step": parameter.new_zeros(()), **moments}
+        except torch.OutOfMemoryError:
+            raise UserError("Adam's state does not fit in GPU memory: use LoRA or a smaller model") from None
 
     def accumulate(self, terms: Callable[[], Iterable[Term]]) -> dict[str, float]:
         """Leaves the global gradient in the parameters. Returns the global sums, with the `loss`."""
@@ -85,22 +96,22 @@ class Updater:
             for term in terms():
                 term.loss.backward()
                 yield term
+            for parameter in self.parameters:
+                if parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter)
 
         sums = total(backward, self.cluster, self.retry)
-        for parameter in self.parameters:
-            if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
         self.cluster.sum_in_place(_gradients(self.parameters))
         return sums
 
     def apply(self, step: int, loss: float) -> float:
-        """Steps along the gradient, unless it or the loss is not finite. Returns the first part's norm."""
-        norms = [nn.utils.get_total_norm(_gradients(part.parameters), foreach=True) for part in self.parts]
+        """Steps along the gradient, unless it or the loss is not finite. Returns the first group's norm."""
+        norms = [nn.utils.get_total_norm(_gradients(group.parameters.values()), foreach=True) for group in self.groups]
         if math.isfinite(loss + float(sum(norms))):
-            for part, group, norm in zip(self.parts, self.optimizer.param_groups, norms, strict=True):
+            for group, options, norm in zip(self.groups, self.optimizer.param_groups, norms, strict=True):
                 if norm > self.max_grad_norm:
-                    nn.utils.clip_grads_with_norm_(part.parameters, self.max_grad_norm, norm, foreach=True)
-                group["lr"] = part.learning_rate * self.schedule(step)
+                    nn.utils.clip_grads_with_norm_(options["params"], self.max_grad_norm, norm, foreach=True)
+                options["lr"] = group.learning_rate * self.schedule(step)
             self.optimizer.step()
             # The fused step does not mark the weights as changed, and the engine's copies rely on that mark.
             torch.autograd.graph.increment_version(self.parameters)
@@ -117,24 +128,22 @@ class Updater:
         return float(norms[0])
 
     def tensors(self) -> dict[str, Tensor]:
-        """The trainable weights and Adam's state."""
-        tensors = {}
-        for index, parameter in enumerate(self.parameters):
-            for name, value in {"weight": parameter, **self.optimizer.state.get(parameter, {})}.items():
-                tensors[f"{index}.{name}"] = value.detach()
-        return tensors
+        """The trainable weights and Adam's state, under keys such as `exp_avg/model.lm_head.weight`."""
+        return {
+            f"{kind}/{name}": value.detach()
+            for name, parameter in self.named.items()
+            for kind, value in {"weight": parameter, **self.optimizer.state[parameter]}.items()
+        }
 
-    @torch.no_grad()
     def restore(self, tensors: Mapping[str, Tensor]) -> None:
-        state: dict[int, dict[str, Tensor]] = defaultdict(dict)
+        """Adam's state may be absent, from a run that had skipped all its updates."""
+        live = self.tensors()
+        for key in sorted({*tensors, *(f"weight/{name}" for name in self.named)}):
+            if key not in live or key not in tensors or live[key].shape != tensors[key].shape:
+                raise UserError(f"the checkpoint does not match the model: they differ in {key}")
         for key, value in tensors.items():
-            index, name = key.split(".")
-            if name == "weight":
-                self.parameters[int(index)].copy_(value)
-            else:
-                state[int(index)][name] = value.clone()
-        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
+            live[key].copy_(value)
 
 
-def _gradients(parameters: Sequence[nn.Parameter]) -> list[Tensor]:
+def _gradients(parameters: Iterable[nn.Parameter]) -> list[Tensor]:
     return [parameter.grad for parameter in parameters if parameter.grad is not None]

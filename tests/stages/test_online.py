@@ -7,7 +7,8 @@ import rlhf
 from rlhf import data
 from rlhf.algorithms import PRESETS
 from rlhf.config.schema import OnlineSettings
-from rlhf.engine import Policy
+from rlhf.generation import Sampler
+from rlhf.models import Policy
 from rlhf.stages.selection import Checked, Selection, choose
 from tests import tiny
 
@@ -84,9 +85,9 @@ def test_the_loss_sees_exactly_the_sampled_ids_and_one_set_of_stops_drives_every
 @pytest.mark.parametrize("chat", [False, True])
 def test_a_prompt_has_the_same_ids_in_sft_rollouts_and_evaluation(model, rl, chat, tmp_path, monkeypatch):
     prompts, read = set(), Policy.read
-    sample = Policy.sample
+    sample = Sampler.sample
     monkeypatch.setattr(
-        Policy, "sample", lambda self, rows, *a, **k: prompts.update(rows) or sample(self, rows, *a, **k)
+        Sampler, "sample", lambda self, rows, *a, **k: prompts.update(rows) or sample(self, rows, *a, **k)
     )
     monkeypatch.setattr(
         Policy,
@@ -187,6 +188,7 @@ CHANGES = {
 ELSEWHERE = {
     *("model", "data", "split", "columns", "out", "reward", "reward_label", "judge", "judge_label", "algorithm"),
     *("ratio", "sft_data", "sft_coef", "micro_batch_tokens", "activation_checkpointing", "trust_remote_code"),
+    *("kv_cache_tokens", "speedups"),
     *("save_every", "keep_checkpoints", "trackers"),
 }
 
@@ -226,7 +228,7 @@ def test_shrinking_lands_just_within_the_budget_however_the_kl_grows(power):
     def measure(shrink):
         return Checked(1, shrink, 0.0, 0.0, 10 * weight.item() ** power)
 
-    selection = Selection([weight], weight.mul_, budget=3.0)
+    selection = Selection({"weight": weight}, weight.mul_, budget=3.0)
     selection.check(measure(1.0), measure)
     assert 2.79 < selection.chosen.kl <= 3 and weight == 1
     selection.adopt()
@@ -243,7 +245,7 @@ def test_the_last_weights_are_stretched_to_a_near_budget_unless_they_get_worse(k
     def measure(shrink):
         return Checked(1, shrink, slope * weight.item(), 0.01, kl * weight.item() ** 3)
 
-    selection = Selection([weight], weight.mul_, budget=3.0)
+    selection = Selection({"weight": weight}, weight.mul_, budget=3.0)
     selection.check(measure(1.0), measure, last=last)
     assert 2.79 < selection.chosen.kl <= 3 if stretched else selection.chosen.kl == kl
 

@@ -13,8 +13,8 @@ import pytest
 import torch
 
 import rlhf
-from rlhf.engine import Policy
 from rlhf.errors import Interrupted, UserError
+from rlhf.models import Policy
 from rlhf.runtime import checkpoints
 from rlhf.train.update import Updater
 from tests import tiny

@@ -8,7 +8,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import rlhf
 from rlhf import data
-from rlhf.engine import Policy, Scorer
+from rlhf.models import Policy, RewardModel
 from rlhf.rewards.completion import Completion
 from rlhf.rewards.total import WeightedReward
 from tests import tiny
@@ -96,8 +96,8 @@ def test_an_untrained_reward_model_is_constant_and_scores_one_half(jobs, tmp_pat
 
 @pytest.mark.parametrize("chat", [False, True])
 def test_a_reward_model_reads_the_same_ids_in_training_rl_and_evaluation(model, chat, tmp_path, monkeypatch):
-    seen, read = [], Scorer.read
-    monkeypatch.setattr(Scorer, "read", lambda self, rows: seen.append(set(rows)) or read(self, rows))
+    seen, read = [], RewardModel.read
+    monkeypatch.setattr(RewardModel, "read", lambda self, rows: seen.append(set(rows)) or read(self, rows))
     monkeypatch.setattr(data.Codec, "reply_text", lambda self, ids: " fine")
     pairs = tiny.write_rows(tmp_path / "pairs.jsonl", [{"prompt": "How is it?", "chosen": " fine", "rejected": " bad"}])
     scorer = rlhf.reward(model=model(chat=chat), data=pairs, out=tmp_path / "rm", held_out=0).model

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from rlhf import data
 from rlhf.algorithms import PRESETS
 from rlhf.core.losses import loss_weights
-from rlhf.engine import Policy, Reference, Scorer
+from rlhf.models import Policy, Reference, RewardModel
 from rlhf.runtime.cluster import Cluster
 from rlhf.train import offline
 from rlhf.train.credit import assign_credit
@@ -45,7 +45,7 @@ def assert_same(our_loss, our_model, their_loss, their_model):
 def preference_loss(model, scores, rows, purpose, folder):
     comparisons = data.load(tiny.write_rows(folder / "pairs.jsonl", rows)).comparisons()
     items = model.codec.encode_comparisons(comparisons, 200, purpose=purpose).items
-    return sum(term.loss for term in offline.PairwiseLoss(scores, model.trunk, Cluster()).terms(items))
+    return sum(term.loss for term in offline.PairwiseLoss(scores, model.backbone, Cluster()).terms(items))
 
 
 def trl_loss(trainer):
@@ -69,7 +69,7 @@ def test_the_reward_loss(model, margins, tmp_path):
         | ({"margin": 0.5 * at} if margins else {})
         for at, row in enumerate(PAIRS)
     ]
-    scorer = Scorer.load(folder, tiny.compute(), lora_rank=0)
+    scorer = RewardModel.load(folder, tiny.compute(), lora_rank=0)
     trainer = trl.RewardTrainer(
         AutoModelForSequenceClassification.from_pretrained(folder),
         args=trl.RewardConfig(**arguments(tmp_path)),

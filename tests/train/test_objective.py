@@ -99,7 +99,7 @@ def expected_gradient(exact, algorithm, reward_share, kl_coef):
     logprobs = task.policy.read([each.trace for each in episodes])[0]
     decisions = Decisions(logprobs, torch.zeros_like(logprobs), torch.zeros_like(logprobs))
     term = online_term(decisions, batch, assign_credit(batch, algorithm, kl_coef), weights, algorithm, kl_coef, True)
-    return -flat(torch.autograd.grad(term.loss, task.policy.weights.trainable))
+    return -flat(torch.autograd.grad(term.loss, [*task.policy.weights.trainable.values()]))
 
 
 def direction_error(measured, truth):

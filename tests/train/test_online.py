@@ -9,7 +9,7 @@ from rlhf.errors import UserError
 from rlhf.train.episodes import Decisions, Episode, Rollout
 from rlhf.train.kl_control import KLControl
 from rlhf.train.online import OnlineLoop
-from rlhf.train.update import Part, Updater
+from rlhf.train.update import ParameterGroup, Updater
 
 
 class Bandit:
@@ -42,7 +42,12 @@ class Bandit:
 
 def run(script, name="grpo", steps=1, **changes):
     bandit = Bandit(script)
-    loop = OnlineLoop(bandit, bandit, replace(PRESETS[name], **changes), Updater([Part([bandit.logits], 0.1)]))
+    loop = OnlineLoop(
+        bandit,
+        bandit,
+        replace(PRESETS[name], **changes),
+        Updater([ParameterGroup("model", {"logits": bandit.logits}, 0.1)]),
+    )
     return bandit, [loop.step() for _ in range(steps)][-1]
 
 

@@ -5,7 +5,7 @@ import torch
 
 from rlhf.errors import UserError
 from rlhf.train.supervised import SupervisedLoop
-from rlhf.train.update import Part, Term, Updater, linear_decay
+from rlhf.train.update import ParameterGroup, Term, Updater, linear_decay
 
 
 def update(updater, loss):
@@ -15,18 +15,20 @@ def update(updater, loss):
 @pytest.mark.parametrize("loss", [lambda w: w.sum() + math.nan, lambda w: (w - w.detach()).sqrt().sum()])
 def test_a_loss_or_gradient_that_is_not_finite_never_reaches_the_weights(loss):
     weight = torch.nn.Parameter(torch.ones(2))
-    updater = Updater([Part([weight], 0.1)])
+    updater = Updater([ParameterGroup("model", {"weight": weight}, 0.1)])
     for _ in range(4):
         update(updater, lambda: loss(weight))
     assert updater.skipped == 4
     with pytest.raises(UserError, match="not finite 5 times"):
         update(updater, lambda: loss(weight))
-    assert weight.tolist() == [1, 1] and not updater.optimizer.state
+    assert weight.tolist() == [1, 1] and not any(map(torch.any, updater.optimizer.state[weight].values()))
 
 
 def test_a_large_critic_gradient_does_not_shrink_the_policys():
     policy, critic = (torch.nn.Parameter(torch.ones(1)) for _ in range(2))
-    updater = Updater([Part([policy], 0.1), Part([critic], 0.1)])
+    updater = Updater(
+        [ParameterGroup("model", {"weight": policy}, 0.1), ParameterGroup("critic", {"weight": critic}, 0.1)]
+    )
     assert update(updater, lambda: (0.5 * policy + 1000 * critic).sum()) == 0.5
     assert [updater.optimizer.state[each]["exp_avg"].item() for each in (policy, critic)] == pytest.approx([0.05, 0.1])
 

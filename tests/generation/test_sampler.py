@@ -1,0 +1,102 @@
+import json
+import shutil
+from collections import Counter
+
+import pytest
+import scipy.stats
+import torch
+
+from rlhf.generation import Sampler
+from rlhf.models import Policy
+from tests import tiny
+
+STOPS = list(range(12))
+PROMPTS = [each.ids[: each.spans[0][0]] for each in tiny.transcripts()] + [(5, 6, 7)] * 11
+
+
+def sample(policy, prompts=PROMPTS, seeds=None, **options):
+    return Sampler(policy).sample(prompts, seeds or range(len(prompts)), **{"max_new_tokens": 40} | options)
+
+
+@pytest.mark.parametrize("temperature", [1.0, 0.7])
+@pytest.mark.parametrize("family", tiny.FAST | tiny.STOCK | tiny.LOOPED)
+def test_sampled_logprobs_equal_the_trainers_and_the_stock_models(model, family, temperature):
+    folder = model(family, stops=STOPS)
+    policy, oracle = Policy.load(folder, tiny.compute(tokens=64)), tiny.stock(folder)
+    replies = sample(policy, temperature=temperature)
+    assert len({len(reply.ids) for reply in replies}) > 3  # rows leave the batch at different times
+    transcripts = [tiny.Transcript.of(prompt, reply.ids) for prompt, reply in zip(PROMPTS, replies, strict=True)]
+    sampled = [reply.logprobs for reply in replies]
+    torch.testing.assert_close(sampled, policy.logprobs(transcripts, temperature), atol=2e-4, rtol=1e-4)
+    expected = [tiny.stock_logprobs(oracle, each, temperature).cpu() for each in transcripts]
+    torch.testing.assert_close(sampled, expected, atol=2e-4, rtol=1e-4)
+
+
+def test_the_sampler_follows_updates_to_lora_with_packed_weights(model):
+    policy = Policy.load(
+        model(hidden_size=256, intermediate_size=512, initializer_range=0.05), tiny.compute(), lora_rank=4
+    )
+    before = sample(policy, max_new_tokens=5)
+    tiny.disturb(policy.weights.trainable)
+    replies = sample(policy, max_new_tokens=5)
+    assert [reply.ids for reply in replies] != [reply.ids for reply in before]
+    expected = policy.logprobs(
+        [tiny.Transcript.of(prompt, reply.ids) for prompt, reply in zip(PROMPTS, replies, strict=True)]
+    )
+    torch.testing.assert_close([reply.logprobs for reply in replies], expected, atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("temperature", [1.0, 0.7])
+def test_samples_follow_the_models_distribution(model, temperature):
+    draws = 20_000
+    replies = sample(Policy.load(model(), tiny.compute()), [(5, 6)] * draws, max_new_tokens=1, temperature=temperature)
+    counts = Counter(reply.ids[0] for reply in replies)
+    logits = tiny.stock(model())(torch.tensor([[5, 6]], device=tiny.DEVICE)).logits[0, -1].detach().cpu()
+    expected = draws * (logits.double() / temperature).softmax(0)
+    assert scipy.stats.chisquare([counts[token] for token in range(tiny.VOCABULARY)], expected).pvalue > 1e-3
+
+
+@pytest.mark.parametrize("family", ["gpt2", "bloom"])
+def test_the_generation_configs_sampling_defaults_change_no_rollout(model, family, tmp_path):
+    shutil.copytree(model(family, stops=STOPS), tmp_path, dirs_exist_ok=True)
+    path = tmp_path / "generation_config.json"
+    edits = {"do_sample": True, "top_k": 2, "top_p": 0.3, "temperature": 0.1, "repetition_penalty": 3.0}
+    path.write_text(json.dumps(json.loads(path.read_text()) | edits | {"min_new_tokens": 30, "num_beams": 2}))
+    plain, edited = (sample(Policy.load(each, tiny.compute())) for each in (model(family, stops=STOPS), str(tmp_path)))
+    assert [reply.ids for reply in plain] == [reply.ids for reply in edited]
+
+
+@pytest.mark.parametrize("family", ["llama", "bloom"])
+def test_every_declared_stop_token_ends_a_reply_and_is_kept(model, family, tmp_path):
+    shutil.copytree(model(family, stops=[0, 20, 21]), tmp_path, dirs_exist_ok=True)
+    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [22, 23, 24]}))
+    policy, stops = Policy.load(str(tmp_path), tiny.compute()), {0, 20, 21, 22, 23, 24}
+    replies = sample(policy, [(5, 6)] * 200)
+    assert {reply.ids[-1] for reply in replies if reply.stopped} == stops
+    assert all(stops.isdisjoint(reply.ids[:-1]) and len(reply.logprobs) == len(reply.ids) for reply in replies)
+    assert {len(reply.ids) for reply in replies if not reply.stopped} == {40}
+
+
+def test_a_reply_depends_on_its_seed_and_not_on_its_batch(model):
+    folder = model("gpt2", stops=STOPS)
+    policy = Policy.load(folder, tiny.compute())
+    together = [reply.ids for reply in sample(policy)]
+    assert together == [sample(policy, [prompt], [seed])[0].ids for seed, prompt in enumerate(PROMPTS)]
+    assert together == [reply.ids for reply in sample(Policy.load(folder, tiny.compute(tokens=8)))]
+    assert len(set(together[-11:])) == 11
+
+
+@pytest.mark.parametrize("width", [2, 4, 8])
+def test_the_width_of_the_lanes_changes_no_reply(model, width, monkeypatch):
+    policy, results = Policy.load(model("mistral", stops=STOPS), tiny.compute()), []
+    for each in (1, width):
+        monkeypatch.setattr("rlhf.generation.sampler.lane_width", lambda prompt, horizon, each=each: each)
+        results.append([reply.ids for reply in sample(policy)])
+    assert results[0] == results[1]
+
+
+def test_a_prompt_runs_once_and_finished_rows_leave(model):
+    policy, widths = Policy.load(model(stops=STOPS), tiny.compute()), []
+    policy.model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: widths.append(inputs[0].numel()))
+    replies = sample(policy, [(5, 6, 7, 8)] * 12)
+    assert sum(widths) == 4 + sum(len(reply.ids) - 1 for reply in replies)

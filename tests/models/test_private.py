@@ -1,0 +1,63 @@
+"""These fail when a library changes something that it never promised to keep."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from rlhf.models import Policy, private
+from rlhf.models.products import has_bf16
+from tests import tiny
+
+
+@pytest.mark.skipif(not private.HAS_ONEDNN, reason="oneDNN is used on x86 only")
+def test_onednn_multiplies_plain_transposed_and_packed_weights():
+    inputs, weight, bias = torch.randn(2, 5, 8), torch.randn(6, 8), torch.randn(6)
+    for form in (weight, weight.T.contiguous().T, private.onednn_pack(weight)):
+        torch.testing.assert_close(private.onednn_linear(inputs, form, bias), inputs @ weight.T + bias)
+    assert torch.equal(private.onednn_pack(weight).to_dense(), weight)
+
+
+@pytest.mark.skipif(not (private.HAS_ONEDNN and has_bf16(torch.device("cpu"))), reason="needs oneDNN in bf16")
+def test_products_of_ever_new_shapes_do_not_pile_up_kernels():
+    code = """
+import psutil, torch, rlhf.models.private as private
+inputs, weight = torch.ones(2, 1200, 300, dtype=torch.bfloat16)
+for rows in range(1200, 200, -1):
+    private.onednn_linear(inputs[:rows], weight[:300], None)
+    if rows in (900, 201):
+        print(psutil.Process().memory_info().rss)
+"""
+    early, late = map(int, subprocess.check_output([sys.executable, "-c", code]).split())
+    assert late - early < 20e6
+
+
+def test_the_parts_of_a_split_may_be_written_to_under_autograd():
+    source = torch.tensor([1.0, 2.0, 3.0], requires_grad=True)
+    first, rest = private.writable_split(2 * source, [1, 2])
+    (first.sum() + rest.clamp_(max=5).sum()).backward()
+    assert source.grad.tolist() == [2, 2, 0]
+
+
+def test_a_write_changes_a_tensors_version():
+    tensor = torch.zeros(1)
+    before = private.version(tensor)
+    tensor += 1
+    assert private.version(tensor) != before
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the process's map of memory")
+def test_a_loaded_model_does_not_keep_its_file_mapped(tmp_path):
+    folder = tiny.save(tmp_path)
+    policy = Policy.load(folder, tiny.compute(), lora_rank=0)
+    assert policy.weights.trainable
+    assert folder not in Path("/proc/self/maps").read_text()
+
+
+def test_the_config_names_the_attention_in_use(model):
+    loaded = tiny.stock(model())
+    assert private.attention_name(loaded.config) == "eager"
+    loaded.set_attn_implementation("sdpa")
+    assert private.attention_name(loaded.config) == "sdpa"
