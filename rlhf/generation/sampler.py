@@ -1,162 +1,161 @@
-"""Samples replies from the model's own distribution: no top-k, no penalties, whatever its config says."""
+"""Samples completions from the model's own distribution: no top-k, no penalties, whatever its config says."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import groupby
-from typing import Any
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import astuple, replace
+from functools import cached_property, partial
 
-import numpy as np
 import torch
-from torch import Tensor
-from transformers import GenerationConfig
 
-from rlhf.data.examples import Ids
-from rlhf.models.backbone import Backbone
-from rlhf.models.cache import LaneCache, Prefill, lane_width
-from rlhf.models.head import Head
-from rlhf.models.policy import Policy
+from rlhf.data.examples import Ids, Transcript
+from rlhf.errors import UserError
+from rlhf.generation import stock
+from rlhf.generation.decoder import MOST_STATIC_ROWS, Capacity, Decoder, Kernels
+from rlhf.generation.requests import CompletionOutput, Request, SamplingParams, Seed
+from rlhf.generation.scheduler import Scheduler
+from rlhf.kernels.cuda_graphs import Graphs
+from rlhf.models import Policy
+from rlhf.models.memory import Budget
+from rlhf.models.packing import packed_length
+from rlhf.models.verification import Speedup, keep_passing, patch, reason, relative_error, short_window
 
-Seed = int | Sequence[int]
-
-_CACHE_PER_BUDGET = 32  # a cached token takes far less memory than one held for a backward pass
-
-
-@dataclass(frozen=True)
-class CompletionOutput:
-    """Sampled ids, with the stop token if there was one. Tensors have a row for each id."""
-
-    ids: Ids
-    stopped: bool
-    logprobs: Tensor
-    states: Tensor  # the hidden state that each id was drawn from
-
-
-@dataclass(frozen=True)
-class _Sampling:
-    model: Any
-    backbone: Backbone
-    head: Head
-    stop_ids: frozenset[int]
-    max_new_tokens: int
-    temperature: float
-
-    @torch.no_grad()
-    def __call__(self, prompts: Sequence[Ids], seeds: Sequence[Seed]) -> list[CompletionOutput]:
-        """A reply depends on its prompt and seed alone, not on the batch or process that it ran in."""
-        uniforms = [1 - np.random.default_rng(seed).random(self.max_new_tokens, np.float32) for seed in seeds]
-        decode = self._decode_stock if self.backbone.fallback_reason else self._decode
-        replies: dict[int, CompletionOutput] = {}
-        for rows in self._batches(prompts):
-            numbers = torch.from_numpy(np.stack([uniforms[row] for row in rows])).to(self.backbone.device)
-            replies |= zip(rows, decode([prompts[row] for row in rows], numbers), strict=True)
-        return [replies[row] for row in range(len(prompts))]
-
-    def _batches(self, prompts: Sequence[Ids]) -> Iterator[list[int]]:
-        """Rows whose cache fits in memory. The stock path takes one length at a time, and so needs no padding."""
-        batch: list[int] = []
-        lanes = 0
-        order = sorted(range(len(prompts)), key=lambda row: (len(prompts[row]), prompts[row]))
-        for prompt, same in groupby(order, key=prompts.__getitem__):
-            rows, width = (
-                list(same),
-                1 if self.backbone.fallback_reason else lane_width(len(prompt), self.max_new_tokens),
-            )
-            for lane in (rows[start : start + width] for start in range(0, len(rows), width)):
-                tokens = (lanes + 1) * len(prompt) + (len(batch) + len(lane)) * self.max_new_tokens
-                full = tokens > _CACHE_PER_BUDGET * self.backbone.budget.tokens
-                if batch and (full or (self.backbone.fallback_reason and len(prompts[batch[0]]) != len(prompt))):
-                    yield batch
-                    batch, lanes = [], 0
-                batch, lanes = batch + lane, lanes + 1
-        if batch:
-            yield batch
-
-    def _decode(self, prompts: list[Ids], uniforms: Tensor) -> list[CompletionOutput]:
-        hidden, cache = self._prefill(prompts)
-        tokens, logprobs = torch.zeros_like(uniforms, dtype=torch.long), torch.zeros_like(uniforms)
-        states = hidden.new_zeros(*uniforms.shape, hidden.shape[1])
-        starts = torch.tensor([len(prompt) for prompt in prompts], device=uniforms.device)
-        rows = list(range(len(prompts)))
-        with self._fixed_weights(), torch.inference_mode():
-            for step in range(self.max_new_tokens):
-                going = torch.tensor(rows, device=uniforms.device)
-                drawn, logprobs[going, step] = self.head.sample(hidden, uniforms[going, step], self.temperature)
-                tokens[going, step], states[going, step] = drawn, hidden
-                rows = [row for row, token in zip(rows, drawn.tolist(), strict=True) if token not in self.stop_ids]
-                if not rows or step + 1 == self.max_new_tokens:
-                    break
-                positions = starts[rows] + step
-                cache.advance(rows, positions)
-                hidden = self.backbone.run(tokens[rows, step], positions, cache)
-        return [self._reply(*row) for row in zip(tokens.tolist(), logprobs.cpu(), states, strict=True)]
-
-    def _prefill(self, prompts: list[Ids]) -> tuple[Tensor, LaneCache]:
-        """Runs each distinct prompt once. Returns every row's last state, [rows, hidden], and the cache."""
-        distinct = list(dict.fromkeys(prompts))
-        prefills, last_states = [], []
-        numbers: dict[Ids, int] = {}
-        for batch in self.backbone.micro_batches([[prompt] for prompt in distinct]):
-            prefill = Prefill([distinct[index] for index in batch], self.backbone.device, self.backbone.mode.dtype)
-            prefills.append(prefill)
-            last_states.append(self.backbone.packed(prefill, [[-1]] * len(batch)))
-            numbers |= {distinct[index]: len(numbers) + place for place, index in enumerate(batch)}
-        prompt_of_row = [numbers[prompt] for prompt in prompts]
-        width = lane_width(max(map(len, distinct)), self.max_new_tokens)
-        return torch.cat(last_states)[prompt_of_row], LaneCache(prefills, prompt_of_row, width)
-
-    @contextmanager
-    def _fixed_weights(self) -> Iterator[None]:
-        try:
-            for layer in self.backbone.projections:
-                layer.fix(True)
-            yield
-        finally:
-            for layer in self.backbone.projections:
-                layer.fix(False)
-
-    def _decode_stock(self, prompts: list[Ids], uniforms: Tensor) -> list[CompletionOutput]:
-        """`generate` keeps whatever state the architecture needs, and is told which token to take."""
-        logprobs: list[Tensor] = []
-        states: list[Tensor] = []
-
-        def choose(sequences: Tensor, logits: Tensor) -> Tensor:
-            tokens, drawn = self.head.sample(states[-1], uniforms[:, len(logprobs)], self.temperature)
-            logprobs.append(drawn)
-            return torch.full_like(logits, -torch.inf).scatter_(1, tokens[:, None], 0.0)
-
-        def keep_state(module: Any, inputs: tuple[Tensor, ...]) -> None:
-            states.append(inputs[0][:, -1].clone())
-
-        inputs = torch.tensor(prompts, device=uniforms.device)
-        plain = GenerationConfig(
-            max_new_tokens=self.max_new_tokens, eos_token_id=sorted(self.stop_ids) or None, pad_token_id=0
-        )
-        declared, self.model.generation_config = self.model.generation_config, plain
-        try:
-            with self.backbone.autocast(), self.model.get_output_embeddings().register_forward_pre_hook(keep_state):
-                output = self.model.generate(inputs, attention_mask=torch.ones_like(inputs), logits_processor=[choose])
-        finally:
-            self.model.generation_config = declared
-        rows = output[:, inputs.shape[1] :].tolist(), torch.stack(logprobs, 1).cpu(), torch.stack(states, 1)
-        return [self._reply(*row) for row in zip(*rows, strict=True)]
-
-    def _reply(self, tokens: list[int], logprobs: Tensor, states: Tensor) -> CompletionOutput:
-        length = next((index + 1 for index, token in enumerate(tokens) if token in self.stop_ids), len(tokens))
-        stopped = tokens[length - 1] in self.stop_ids
-        return CompletionOutput(tuple(tokens[:length]), stopped, logprobs[:length].clone(), states[:length].clone())
+_CHECKED_TOKENS = 5  # one from the prefill, two steps before a graph is captured, and two from the graph
+_LOGPROB_SLACK = 5  # nats of a token's log-probability that go with a relative error of 1 in the states
+_HEADROOM = 1.25  # a cache that is kept should also hold the next step's prompts
 
 
 class Sampler:
-    """`keeps_states` is for a critic that reads the policy's hidden states."""
+    """Building one checks decoding against the policy's training path, and keeps the speed-ups that pass.
+
+    `keeps_states` is for a critic that reads the policy's hidden states.
+    """
 
     def __init__(self, policy: Policy, *, keeps_states: bool = False) -> None:
-        self.policy = policy
+        self.policy, self._keeps_states, self._memory = policy, keeps_states, policy.compute.memory
+        self.paged, self.padding, self.kernels = False, False, Kernels()
+        self._idle: Decoder | None = None
+        self._token_bytes = _stock_token_bytes(policy)
+        self._memory.cache_owners.add(self)
+        try:
+            keep_passing(self._speedups(), self._excess, ExitStack(), policy.backbone.report)
+        except NotImplementedError as error:
+            raise UserError(f"{policy.model.name_or_path} cannot be sampled: {error}") from error
+
+    @cached_property
+    def budget(self) -> Budget:
+        """The tokens of the KV cache. It is measured at the first use, when all of a run's models have loaded."""
+        return self._memory.cache_budget(self._token_bytes)
 
     def sample(
         self, prompts: Sequence[Ids], seeds: Sequence[Seed], *, max_new_tokens: int, temperature: float = 1.0
     ) -> list[CompletionOutput]:
-        """One completion for each prompt and seed. Repeat a prompt to sample it several times at little cost."""
-        p = self.policy
-        sampling = _Sampling(p.model, p.backbone, p.head, p.codec.stop_ids, max_new_tokens, temperature)
-        return p.backbone.budget.retry(lambda: sampling(prompts, seeds))
+        """One completion for each prompt and seed. Repeat a prompt to sample it several times at little cost.
+
+        A completion depends on its prompt and seed alone, not on the batch or process that it ran in.
+        """
+        requests = [Request(prompt, seed, max_new_tokens) for prompt, seed in zip(prompts, seeds, strict=True)]
+        params = SamplingParams(temperature, self.policy.codec.stop_ids, self._keeps_states)
+
+        def attempt() -> list[CompletionOutput]:
+            try:
+                return self._generate(requests, params, self.budget.tokens)
+            except torch.OutOfMemoryError:  # halving a budget that was not used up would change nothing
+                self.budget.tokens = min(self.budget.tokens, sum(map(len, prompts)) + len(prompts) * max_new_tokens)
+                raise
+
+        return self.budget.retry(attempt) if requests else []
+
+    def free_idle_cache(self) -> bool:
+        had, self._idle = self._idle is not None, None
+        return had
+
+    def _generate(self, requests: Sequence[Request], params: SamplingParams, tokens: int) -> list[CompletionOutput]:
+        outputs: dict[int, CompletionOutput] = {}
+        # Compiled kernels would be compiled again for the tensors of inference mode.
+        gradless = torch.no_grad if self.policy.compute.on_gpu else torch.inference_mode
+        with self.policy.backbone.decoding():
+            if self.paged:
+                decoder = self._decoder(requests, params, tokens)
+                scheduler, order = Scheduler(decoder), sorted(range(len(requests)), key=lambda at: requests[at].prompt)
+                places = {scheduler.add(requests[index]): index for index in order}
+                with gradless():
+                    while scheduler.busy:
+                        outputs |= {places[number]: output for number, output in scheduler.step().items()}
+                self._token_bytes = decoder.cache.token_bytes + self.policy.head.width * 2 * self._keeps_states
+                self._idle = decoder if self._memory.can_keep_cache(decoder.size) else None
+            else:
+                for batch in stock.batches(requests, tokens, padding=self.padding):
+                    with gradless():
+                        outputs |= zip(
+                            batch, stock.generate(self.policy, [requests[i] for i in batch], params), strict=True
+                        )
+        return [outputs[index] for index in range(len(requests))]
+
+    def _decoder(self, requests: Sequence[Request], params: SamplingParams, tokens: int) -> Decoder:
+        """The one from the last call if it is large enough, since it holds the CUDA graphs."""
+        new_tokens = max(request.max_new_tokens for request in requests)
+        length = max(len(request.prompt) for request in requests) + new_tokens
+        slots = max(length, min(tokens, packed_length([each.prompt for each in requests]) + len(requests) * new_tokens))
+        rows = min(len(requests), slots // new_tokens, MOST_STATIC_ROWS if self.kernels.paged_attention else slots)
+        needed, idle = Capacity(rows, slots, length, new_tokens), self._idle
+        self._idle = None
+        if idle and idle.params == params:
+            if idle.capacity.covers(needed):
+                return idle
+            needed = Capacity(*map(max, astuple(needed), astuple(idle.capacity)))
+        del idle
+        if self.kernels.graphs:
+            slots = max(needed.slots, min(tokens, int(_HEADROOM * needed.slots)))
+            needed = replace(needed, slots=slots, length=2 * needed.length)
+        return Decoder(self.policy, needed, params, self.kernels)
+
+    def _speedups(self) -> dict[str, Speedup]:
+        compute, backbone = self.policy.compute, self.policy.backbone
+
+        def use_triton(undo: ExitStack) -> None:
+            if self.paged:
+                from rlhf.kernels.triton_attention import paged_attention
+
+                patch(undo, self.kernels, "paged_attention", paged_attention)
+
+        def use_graphs(undo: ExitStack) -> None:
+            def on_failure(error: Exception) -> None:
+                self.kernels.graphs = None
+                backbone.report("The CUDA graph", reason(error))
+
+            if self.kernels.paged_attention:
+                patch(undo, self.kernels, "graphs", partial(Graphs, on_failure))
+
+        speedups: dict[str, Speedup] = {}
+        if backbone.shares_prefixes:
+            speedups["The paged KV cache"] = lambda undo: patch(undo, self, "paged", True)
+            speedups |= {"Triton attention": use_triton, "The CUDA graph": use_graphs} if compute.on_gpu else {}
+        speedups["Left padding"] = lambda undo: patch(undo, self, "padding", True)
+        return speedups if compute.speedups else {}
+
+    @torch.no_grad()
+    def _excess(self) -> float:
+        """How far decoding is from the training path, as a multiple of what rounding explains."""
+        backbone = self.policy.backbone
+        new_tokens = min(_CHECKED_TOKENS, backbone.context // 2)
+        prompts = [ids[: max(1, len(ids) - new_tokens)] for ids in backbone.probe.sequences]
+        requests = [Request(prompt, seed, new_tokens) for seed, prompt in enumerate([*prompts, prompts[0]])]
+        with short_window(backbone.config):
+            try:
+                outputs = self._generate(requests, SamplingParams(1.0, frozenset(), keeps_states=True), 2**10)
+            finally:
+                self.free_idle_cache()
+            transcripts = [Transcript.of(each.prompt, out.ids) for each, out in zip(requests, outputs, strict=True)]
+            logprobs, _, states = self.policy.read(transcripts)
+        gap = float(
+            (torch.cat([each.logprobs for each in outputs]) - logprobs.cpu()).abs().mean().nan_to_num(torch.inf)
+        )
+        error = relative_error(torch.cat([each.states for each in outputs]), states.float())
+        return max(error, gap / _LOGPROB_SLACK) / backbone.tolerance
+
+
+def _stock_token_bytes(policy: Policy) -> int:
+    """An estimate for a cache that `generate` holds, with the prefill that runs all its tokens at once."""
+    config, width = policy.backbone.config, policy.head.width
+    layers = getattr(config, "num_hidden_layers", 1)
+    return policy.head.dtype.itemsize * width * (2 * layers + 32)

@@ -1,148 +1,114 @@
-"""A transformers model without its head: sequences in, hidden states out, by the fastest exact path."""
+"""A transformers model without its head: sequences in, hidden states out."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from functools import partial
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
-from transformers.modeling_layers import GradientCheckpointingLayer
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from rlhf.core.masked import length_mask
 from rlhf.data.examples import Ids
-from rlhf.models import attention, private, probe
+from rlhf.kernels import private
+from rlhf.kernels.attention import Attention, send
+from rlhf.kernels.tree_attention import BlockAttention, Branch
+from rlhf.models import attention
 from rlhf.models.batching import micro_batches
-from rlhf.models.cache import Prefill
-from rlhf.models.elementwise import install_elementwise
-from rlhf.models.loading import Compute, context_length
-from rlhf.models.packing import Pack
-from rlhf.models.products import has_bf16
-from rlhf.models.projection import Mode, install_projections
-from rlhf.models.pruning import install_pruning
-from rlhf.runtime import allocator
+from rlhf.models.compute import Compute
+from rlhf.models.linear import Linear, linear_layers
+from rlhf.models.loading import short_name
+from rlhf.models.mode import Mode
+from rlhf.models.packing import PrefixTree
+from rlhf.models.probe import Probe, padded
+from rlhf.models.projection import Projection
+from rlhf.models.verification import EXACT, patch
 from rlhf.runtime.cluster import Cluster
 
 T = TypeVar("T")
+Positions = Sequence[Sequence[int] | np.ndarray]
 
-_EXACT = 2e-3  # relative error of the packed path in fp32
-_CLOSE = 0.04  # relative error of bf16, beyond which `auto` stays in fp32
-_WORTH_BF16 = 256  # hidden size
+# cuDNN's attention is planned anew for each shape, and few shapes here recur.
+_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Backbone:
-    """`fallback_reason` says why the model runs on the stock padded path, and is empty on the packed one."""
+    """As it is built, it runs transformers' own code in fp32 on padded batches. `preparation.prepare` speeds it up."""
 
-    def __init__(self, model: Any, tokenizer: Any, compute: Compute) -> None:
-        self.body, self.config = model.base_model, model.config.get_text_config()
-        self.device, self.budget, self.mode = compute.device, compute.budget, Mode()
-        self.context = context_length(self.config, tokenizer)
-        self.probe = probe.probe_sequences(tokenizer, self.context)
-        self.fallback_reason = "not probed yet"
-        if self.device.type == "cuda":  # cuDNN's attention is planned anew for each shape, and few shapes here recur
-            torch.backends.cuda.enable_cudnn_sdp(False)
-        if getattr(self.config, "attn_logit_softcapping", None):
-            model.set_attn_implementation("eager")  # the default kernel leaves the cap out
+    def __init__(self, probe: Probe, compute: Compute) -> None:
+        self.model, self.probe, self.context = probe.model, probe, probe.context
+        self.body, self.config = self.model.base_model, self.model.config.get_text_config()
+        self.name = short_name(self.model.name_or_path) or self.config.model_type
+        self.device, self.memory, self.budget, self._say = compute.device, compute.memory, compute.budget, compute.say
+        self.mode = Mode()
+        self.projections = {module: Projection([each], self.mode) for module, each in linear_layers(self.body).items()}
+        self.layers = [projection.layers[0] for projection in self.projections.values()]
+        self.called: set[Linear] = set()  # the layers that the probe's pass went through
+        self.shares_prefixes = False
+        self.tree_attention: Callable[[Sequence[Branch], torch.device], Attention] = BlockAttention
+        self.tolerance = EXACT  # the relative error of states that the compute type explains
+        self.switched_off: dict[str, str] = {}
+        self._stock_attention = private.attention_name(self.model.config)
+        self._trainable = [weight for weight in self.model.parameters() if weight.requires_grad]
+        self._refreshed = self.version
 
-        with torch.no_grad(), probe.short_window(self.config), self.without_adapter():
-            expected = self._probe_states()
-            self._try_packing(model, expected)
-            installed = install_projections(self.body, self.mode, exclusive=not self.fallback_reason)
-            install_elementwise(self.body, self.mode, installed)
-            if not self.fallback_reason:
-                install_pruning(self.body, lambda: self._last_states_agree(expected))
-            self.projections = list(dict.fromkeys(installed.values()))
-            self.layers = [layer for projection in self.projections for layer in projection.layers]
-            self._choose_precision(compute, expected)
-        if not self.fallback_reason:
-            self._windows = attention.sliding_windows(self.config)
-        elif self.device.type == "cpu" and self.mode.dtype == torch.bfloat16 and self.context <= attention.PLAIN_KEYS:
-            model.set_attn_implementation("eager")
-        if compute.activation_checkpointing:
-            for layer in self.body.modules():
-                if isinstance(layer, GradientCheckpointingLayer):
-                    layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
-        self._shrink(model)
-        allocator.for_running()
+    @property
+    def trains(self) -> bool:
+        return bool(self._trainable)
 
-    def _probe_states(self) -> Tensor:
-        return self.hidden(self.probe, [range(len(ids)) for ids in self.probe])
+    @property
+    def version(self) -> int:
+        """A number that changes when a trainable weight is written to."""
+        return sum(map(private.version, self._trainable))
 
-    def _last_states_agree(self, expected: Tensor) -> bool:
-        ends = np.cumsum([len(ids) for ids in self.probe]) - 1
-        states = self.hidden(self.probe, [[len(ids) - 1] for ids in self.probe])
-        return probe.relative_error(states, expected[ends]) <= _EXACT
+    def refresh(self) -> None:
+        """The one way from the trained weights to the copies that matmuls read. Every pass begins with it."""
+        if self._refreshed != (version := self.version):
+            self.mode.refresh()
+            self._refreshed = version
 
-    def _try_packing(self, model: Any, expected: Tensor) -> None:
-        stock = private.attention_name(model.config)
-        try:
-            self._windows = attention.sliding_windows(self.config)
-            model.set_attn_implementation(attention.NAME)
-            if private.attention_name(model.config) != attention.NAME:
-                raise NotImplementedError("an attention of its own")
-            self.fallback_reason = ""
-            pack = (Prefill if model.can_generate() else Pack)(self.probe, self.device, self.mode.dtype)
-            if probe.relative_error(self.packed(pack, [range(len(ids)) for ids in self.probe]), expected) > _EXACT:
-                raise NotImplementedError("layers that give other results when packed")
-        except Exception as error:  # an unforeseen architecture can fail in any way
-            self.fallback_reason = (
-                str(error) if isinstance(error, NotImplementedError) else "layers that cannot be packed"
-            )
-            model.set_attn_implementation(stock)
+    def report(self, speedup: str, reason: str) -> None:
+        self.switched_off[speedup] = reason
+        self._say(f"{speedup} is off for {self.name}: {reason}.")
 
-    def _choose_precision(self, compute: Compute, expected: Tensor) -> None:
-        worthwhile = has_bf16(self.device) and expected.shape[-1] >= _WORTH_BF16
-        if compute.precision == "bf16" or (compute.precision == "auto" and worthwhile):
-            self.mode.dtype = torch.bfloat16
-        error = probe.relative_error(self._probe_states(), expected)  # this pass also shows which layers are used
-        if compute.precision == "auto" and error > _CLOSE:
-            self.mode.dtype = torch.float32
-            self._probe_states()  # turns the frozen weights back, since some layers go by their type
-
-    def hidden(self, sequences: Sequence[Ids], positions: Sequence[Sequence[int]]) -> Tensor:
+    def hidden(self, sequences: Sequence[Ids], positions: Positions) -> Tensor:
         """[all positions, hidden]: the final states at `positions[i]` of `sequences[i]`, in one pass."""
-        if self.fallback_reason:
-            inputs = self.padded(sequences)
-            with self.autocast():
-                states = self.body(**inputs).last_hidden_state
-            paths = list(np.arange(states.shape[:2].numel()).reshape(states.shape[:2]))
-            return states.flatten(0, 1).index_select(0, torch.from_numpy(_slots(paths, positions)).to(self.device))
-        return self.packed(Pack(sequences, self.device, self.mode.dtype), positions)
+        if self.shares_prefixes:
+            tree = PrefixTree(sequences)
+            return self.packed(tree, positions, self.tree_attention(tree.branches, self.device))
+        with self.running():
+            states = self.body(**self.padded(sequences)).last_hidden_state
+        paths = list(np.arange(states.shape[:2].numel()).reshape(states.shape[:2]))
+        return states.flatten(0, 1).index_select(0, send(_places(paths, positions), self.device))
 
-    def packed(self, pack: Pack, positions: Sequence[Sequence[int]]) -> Tensor:
-        """The same for sequences that are already packed."""
-        slots = _slots(pack.paths, positions)
-        wanted, distinct = (torch.from_numpy(each).to(self.device) for each in (slots, np.unique(slots)))
-        return self.run(pack.tokens, pack.positions, pack, distinct).index_select(0, wanted)
+    def packed(self, tree: PrefixTree, positions: Positions, attend: Attention) -> Tensor:
+        """The same for the sequences of a tree."""
+        places = _places(tree.paths, positions)
+        arrays = tree.tokens, tree.positions, np.unique(places), places
+        tokens, token_positions, read, wanted = (send(each, self.device) for each in arrays)
+        return self.run(tokens, token_positions, attend, read).index_select(0, wanted)
 
-    def run(self, tokens: Tensor, positions: Tensor, layout: attention.Layout, read: Tensor | None = None) -> Tensor:
-        """[tokens, hidden] from one row of [tokens] on the packed path. Given `read`, only those slots are right."""
-        with self.autocast():
+    def run(self, tokens: Tensor, positions: Tensor, attend: Attention, read: Tensor | None = None) -> Tensor:
+        """[tokens, hidden] from one row of [tokens], if prefixes are shared. Given `read`, only those are right."""
+        with self.running():
             output = self.body(
                 input_ids=tokens[None],
                 position_ids=positions[None],
                 use_cache=False,
-                layout=layout,
-                windows=self._windows,
+                attention=attend,
+                attention_dtype=self.mode.dtype,
+                windows=attention.sliding_windows(self.config),
                 read=read,
             )
         return output.last_hidden_state.squeeze(0)
 
     def padded(self, sequences: Sequence[Ids]) -> dict[str, Any]:
-        """The stock path's arguments. The mask comes from lengths, so the padding's id does not matter."""
-        mask = length_mask([len(ids) for ids in sequences], self.device)
-        tokens = torch.tensor([token for ids in sequences for token in ids], device=self.device)
-        inputs = {"input_ids": torch.zeros_like(mask, dtype=torch.long).masked_scatter(mask, tokens)}
-        caching = {"use_cache": False} if hasattr(self.config, "use_cache") else {}
-        return inputs | {"attention_mask": mask.long()} | caching
+        return padded(sequences, self.config, self.device)
 
     def micro_batches(self, items: Sequence[Sequence[Ids]], cluster: Cluster | None = None) -> list[list[int]]:
         """Positions of `items`: all of them, or this process's share in `cluster`."""
-        return micro_batches(
-            items, self.budget.tokens, shares_prefixes=not self.fallback_reason, cluster=cluster or Cluster()
-        )
+        tokens = self.memory.tokens_a_pass
+        return micro_batches(items, tokens, shares_prefixes=self.shares_prefixes, cluster=cluster or Cluster())
 
     def map(self, sequences: Sequence[Ids], work: Callable[[list[int]], Sequence[T]]) -> list[T]:
         """One result for each sequence, in order. `work` gets the positions of one micro-batch at a time."""
@@ -155,30 +121,42 @@ class Backbone:
 
         return self.budget.retry(run)
 
-    def autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.mode.dtype == torch.bfloat16)
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Surrounds every call of the model."""
+        self.refresh()
+        with ExitStack() as stack:
+            if on_cuda := self.device.type == "cuda":
+                stack.enter_context(sdpa_kernel(_WITHOUT_CUDNN))
+            if self.mode.dtype == torch.bfloat16:  # a cache of casts would outlive a CUDA graph's capture
+                stack.enter_context(torch.autocast("cuda" if on_cuda else "cpu", torch.bfloat16, cache_enabled=False))
+            yield
 
     @contextmanager
     def without_adapter(self) -> Iterator[None]:
-        before, self.mode.adapter = self.mode.adapter, False
-        try:
+        with ExitStack() as undo:
+            patch(undo, self.mode, "adapter", False)
             yield
-        finally:
-            self.mode.adapter = before
 
-    def _shrink(self, model: Any) -> None:
-        """Keeps each frozen weight once, in the form that it is used in."""
-        trains = any(weight.requires_grad for weight in model.parameters())
-        if not trains and (not self.fallback_reason or self.mode.dtype != torch.float32):
-            for projection in (each for each in self.projections if each.used):
-                projection.settle()
-        embedding = model.get_input_embeddings()
-        if type(embedding) is nn.Embedding and not (self.fallback_reason or embedding.weight.requires_grad):
-            small = embedding.weight.to(self.mode.dtype)
-            if all(torch.equal(a.float(), b) for a, b in zip(small.chunk(64), embedding.weight.chunk(64), strict=True)):
-                embedding.weight.data = small
-                embedding.register_forward_hook(lambda module, inputs, states: states.float())
+    @contextmanager
+    def with_stock_attention(self) -> Iterator[None]:
+        """For `generate`, which builds masks and keeps a cache of its own."""
+        with ExitStack() as undo:
+            if self.shares_prefixes:
+                undo.callback(self.model.set_attn_implementation, attention.NAME)
+                self.model.set_attn_implementation(self._stock_attention)
+            yield
+
+    @contextmanager
+    def decoding(self) -> Iterator[None]:
+        """The same weights serve many small matmuls, so a CPU holds them in oneDNN's layout meanwhile."""
+        with ExitStack() as undo:
+            if self.device.type == "cpu" and not self.mode.prepacked:
+                for projection in self.projections.values():
+                    undo.callback(projection.prepacked.drop)
+                patch(undo, self.mode, "prepacked", True)
+            yield
 
 
-def _slots(paths: Sequence[np.ndarray], positions: Sequence[Sequence[int]]) -> np.ndarray:
-    return np.concatenate([path[list(wanted)] for path, wanted in zip(paths, positions, strict=True)])
+def _places(paths: Sequence[np.ndarray], positions: Positions) -> np.ndarray:
+    return np.concatenate([path[np.asarray(wanted, int)] for path, wanted in zip(paths, positions, strict=True)])

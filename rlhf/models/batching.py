@@ -1,45 +1,14 @@
 """Cuts work into micro-batches by a token budget, keeping sequences that share a prefix together."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from itertools import pairwise
-from typing import TypeVar
 
 import numpy as np
-import torch
 
 from rlhf.data.examples import Ids, shared_length
-from rlhf.errors import UserError
 from rlhf.models.packing import packed_length
 from rlhf.runtime.cluster import Cluster
-
-T = TypeVar("T")
-
-_SMALLEST_BUDGET = 32
-
-
-@dataclass
-class Budget:
-    """The tokens that one forward pass may hold. All models of a process share it."""
-
-    tokens: int = 1024
-    on_change: Callable[[str], None] = field(default=lambda message: None, repr=False)
-
-    def retry(self, work: Callable[[], T]) -> T:
-        """Runs `work`, again with half the budget each time that the GPU runs out of memory."""
-        while True:
-            try:
-                return work()
-            except torch.OutOfMemoryError:
-                if self.tokens <= _SMALLEST_BUDGET:
-                    raise UserError(
-                        "out of GPU memory on a single sequence: use LoRA, activation_checkpointing, "
-                        "shorter sequences or a smaller model"
-                    ) from None
-            self.tokens //= 2
-            torch.cuda.empty_cache()
-            self.on_change(f"Out of GPU memory: micro-batches now hold {self.tokens} tokens.")
 
 
 def micro_batches(
@@ -51,7 +20,7 @@ def micro_batches(
     """
     if not shares_prefixes:
         return _padded(items, cluster.share([sum(map(len, item)) for item in items]), budget)
-    tree = _PrefixTree(items)
+    tree = _SortedItems(items)
     branches = tree.branches(range(len(items)), tree.tokens(range(len(items))) / cluster.size)
     mine = [branches[position] for position in cluster.share([tree.tokens(branch) for branch in branches])]
     batches: list[list[int]] = []
@@ -65,7 +34,7 @@ def micro_batches(
     return batches
 
 
-class _PrefixTree:
+class _SortedItems:
     """The items in sorted order, where a branch of their prefix tree is a range."""
 
     def __init__(self, items: Sequence[Sequence[Ids]]) -> None:

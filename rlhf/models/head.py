@@ -6,83 +6,85 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlhf.models.drawing import draw
-from rlhf.models.products import Derived, packed, product
-from rlhf.models.projection import Mode
+from rlhf.kernels import logprobs as kernels
+from rlhf.kernels.compiler import Compiler
+from rlhf.kernels.matmul import linear, prepacked
+from rlhf.kernels.sampling import sample_tokens
+from rlhf.models.mode import Copy, Mode
 
-_TILE_LOGITS = {"cpu": 2**22}
-_TILE_LOGITS_ELSEWHERE = 2**27
-_PARTS = 64  # of the weight, as it is converted: at once, that would take two copies in fp32
+_CPU_TILE, _GPU_TILE = 2**22, 2**26  # logits
+_PARTS = 64  # of the weight, as it is centred: at once, that would take two copies in fp32
+_GRADIENT_PARTS = 16
+
+Scaling = tuple[Tensor | None, float, float]
+"""The bias, scale and soft cap that turn the matmul's outputs into logits."""
 
 
 class Head:
     """Turns hidden states [rows, hidden] into distributions over the next token, at some temperature."""
 
     def __init__(self, layer: Any, config: Any, mode: Mode) -> None:
-        self._layer, self._mode = layer, mode
+        self._layer, self._mode, self.compiler = layer, mode, Compiler()
         self._softcap = getattr(config, "final_logit_softcapping", None)  # Gemma 2
         # Cohere multiplies its logits, Falcon-H1 too, and Granite divides them.
         factor = getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", None) or 1.0
         self._scale = factor / (getattr(config, "logits_scaling", None) or 1.0)
         self._bias = getattr(layer, "bias", None)
-        self._forth = Derived([layer.weight], lambda dtype: packed(self._converted(dtype)))
-        self._back = Derived([layer.weight], lambda dtype: packed(self._converted(dtype).T))
-        (self.vocabulary, self.width), device = layer.weight.shape, layer.weight.device
-        self.tile = max(1, _TILE_LOGITS.get(device.type, _TILE_LOGITS_ELSEWHERE) // self.vocabulary)
+        self._matrix = Copy(mode, layer.parameters(), lambda out: prepacked(self._centred(out)))
+        self._transposed = Copy(mode, layer.parameters(), lambda out: prepacked(self._centred(None).T))
+        self.vocabulary, self.width = layer.weight.shape
+        self.tile = max(1, (_CPU_TILE if layer.weight.is_cpu else _GPU_TILE) // self.vocabulary)
 
     @property
     def dtype(self) -> torch.dtype:
         return self._mode.dtype
 
-    def _converted(self, dtype: torch.dtype) -> Tensor:
+    def _centred(self, out: Tensor | None) -> Tensor:
         weight = self._layer.weight.detach()
-        if dtype == torch.float32 or self._softcap:
-            return weight.to(dtype)
+        if self.dtype == torch.float32 or self._softcap:
+            return weight.to(self.dtype)
         # A shift of all logits changes no probability. GPT-2's lie near -100, where bf16 has steps of 0.5.
         mean = torch.stack([part.float().sum(0) for part in weight.chunk(_PARTS)]).sum(0) / len(weight)
-        centred = torch.empty_like(weight, dtype=dtype)
+        centred = torch.empty_like(weight, dtype=self.dtype) if out is None else out
         for part, place in zip(weight.chunk(_PARTS), centred.chunk(_PARTS), strict=True):
             torch.sub(part, mean, out=place)
         return centred
 
-    def hidden_grad(self, grad: Tensor) -> Tensor:
-        """[rows, hidden] from the gradient of the plain product, [rows, vocabulary]."""
-        return product(grad.to(self.dtype), self._back(self.dtype))
-
     def tiles(self, rows: int) -> Iterator[slice]:
-        """Of equal size, since a product with a few rows costs nearly as much as a full one."""
+        """Of equal size, since a matmul with a few rows costs nearly as much as a full one."""
         size = -(-rows // -(-rows // self.tile)) if rows else 1
         return (slice(start, start + size) for start in range(0, rows, size))
 
+    def outputs(self, hidden: Tensor) -> Tensor:
+        """[rows, vocabulary] in the compute type: the matmul alone, for one tile."""
+        return linear(hidden.to(self.dtype), self._matrix())
+
+    def hidden_grad(self, outputs_grad: Tensor) -> Tensor:
+        matrix = self._matrix()
+        return linear(outputs_grad, self._transposed() if matrix.is_mkldnn else matrix.T)
+
+    def scaling(self, temperature: float) -> Scaling:
+        bias = None if self._bias is None else self._bias.detach()
+        if self._softcap:
+            return bias, self._scale / self._softcap, self._softcap / temperature
+        return bias, self._scale / temperature, 0.0
+
     def logits(self, hidden: Tensor, temperature: float) -> Tensor:
         """[rows, vocabulary] in fp32, for one tile, without gradients."""
-        logits = product(hidden.to(self.dtype), self._forth(self.dtype)).float()
-        if self._bias is not None:
-            logits += self._bias.detach()
-        if self._softcap:
-            return logits.mul_(self._scale / self._softcap).tanh_().mul_(self._softcap / temperature)
-        return logits if self._scale == temperature else logits.mul_(self._scale / temperature)
-
-    def slope(self, logits: Tensor, temperature: float) -> Tensor | float:
-        """The derivative of `logits` by the plain product."""
-        if self._softcap:
-            return (1 - (logits * (temperature / self._softcap)).square_()) * (self._scale / temperature)
-        return self._scale / temperature
+        return kernels.logits(self.outputs(hidden), *self.scaling(temperature))
 
     def logprobs(
         self, hidden: Tensor, targets: Tensor, temperature: float, *, entropies: bool = False
     ) -> tuple[Tensor, Tensor]:
         """The log-probabilities of `targets` [rows], and the entropies (zeros unless asked for)."""
-        if not torch.is_grad_enabled():
-            hidden = hidden.detach()
-        weight = self._layer.weight if torch.is_grad_enabled() else None
-        bias = self._bias if torch.is_grad_enabled() else None
-        return _TiledLogprobs.apply(hidden, weight, bias, self, targets, temperature, entropies)
+        sources = (hidden, self._layer.weight, self._bias) if torch.is_grad_enabled() else (hidden.detach(), None, None)
+        return _TiledLogprobs.apply(*sources, self, targets[:, None], self.scaling(temperature), entropies)
 
     @torch.no_grad()
     def sample(self, hidden: Tensor, uniforms: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
         """A token for each row, and its log-probability, from `uniforms` [rows] in (0, 1]."""
-        drawn = [draw(self.logits(hidden[tile], temperature), uniforms[tile]) for tile in self.tiles(len(hidden))]
+        tiles = self.tiles(len(hidden))
+        drawn = [sample_tokens(self.logits(hidden[tile], temperature), uniforms[tile]) for tile in tiles]
         return torch.cat([tokens for tokens, _ in drawn]), torch.cat([logprobs for _, logprobs in drawn])
 
     @torch.no_grad()
@@ -113,80 +115,72 @@ class _TiledLogprobs(torch.autograd.Function):
         bias: Tensor | None,
         head: Head,
         targets: Tensor,
-        temperature: float,
+        scaling: Scaling,
         wants_entropies: bool,
     ) -> tuple[Tensor, Tensor]:
-        ctx.head, ctx.temperature, ctx.wants_entropies = head, temperature, wants_entropies
+        ctx.head, ctx.weight, ctx.scaling, ctx.wants_entropies = head, weight, scaling, wants_entropies
         ctx.ahead = ctx.needs_input_grad[0] and not (wants_entropies or any(ctx.needs_input_grad[1:3]))
-        logprobs, entropies = (hidden.new_zeros(len(hidden), dtype=torch.float32) for _ in range(2))
-        directions = torch.empty_like(hidden, dtype=torch.float32) if ctx.ahead else hidden
+        logprobs, entropies = (hidden.new_zeros(len(hidden), 1, dtype=torch.float32) for _ in range(2))
+        directions, run = torch.empty_like(hidden) if ctx.ahead else hidden, head.compiler.run
         for tile in head.tiles(len(hidden)):
-            logits = head.logits(hidden[tile], temperature)
-            slope = head.slope(logits, temperature) if ctx.ahead else 1.0
-            distribution = torch.log_softmax(logits, -1, out=logits)
-            logprobs[tile] = distribution.gather(1, targets[tile, None])[:, 0]
-            if wants_entropies:
-                entropies[tile] = -(distribution.exp() * distribution).sum(-1)
+            outputs = head.outputs(hidden[tile])
             if ctx.ahead:
-                excess = _excess(torch.softmax(distribution, -1, out=distribution), targets[tile])
-                excess, slope = _folded(excess, slope)
-                directions[tile] = head.hidden_grad(excess).float() * -slope
-        ctx.save_for_backward(directions, targets, entropies)
-        return logprobs, entropies
+                logprobs[tile], grad = run(kernels.logprobs_with_gradient, outputs, targets[tile], *scaling)
+                directions[tile] = head.hidden_grad(grad)
+            else:
+                logprobs[tile] = run(kernels.logprobs, outputs, targets[tile], *scaling)
+            if wants_entropies:
+                entropies[tile] = run(kernels.entropies_with_gradient, outputs, *scaling)[0]
+        ctx.save_for_backward(directions, targets)
+        return logprobs.squeeze(1), entropies.squeeze(1)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        (hidden, targets, entropies), (logprob_grad, entropy_grad) = ctx.saved_tensors, grads
-        unused = (None,) * 4
+        (hidden, targets), head, scaling, unused = ctx.saved_tensors, ctx.head, ctx.scaling, (None,) * 4
+        logprob_weights, entropy_weights = (-scaling[1] * grad[:, None] for grad in grads)
         if ctx.ahead:
-            return hidden * logprob_grad[:, None], None, None, *unused
-        head, hidden_grad = ctx.head, torch.empty_like(hidden)
-        weight_grad = _WeightGradient(head.width) if ctx.needs_input_grad[1] else None
+            return hidden * logprob_weights, None, None, *unused
+        hidden_grad, run = torch.empty_like(hidden), head.compiler.run
+        weight_grad = _WeightGradient(ctx.weight) if ctx.needs_input_grad[1] else None
         bias_grad = hidden.new_zeros(head.vocabulary, dtype=torch.float32) if ctx.needs_input_grad[2] else None
         for tile in head.tiles(len(hidden)):
-            logits = head.logits(hidden[tile], ctx.temperature)
-            grad = _excess(logits.softmax(-1), targets[tile]).mul_(-logprob_grad[tile, None])
+            outputs = head.outputs(hidden[tile])
+            grad = run(kernels.logprobs_with_gradient, outputs, targets[tile], *scaling)[1]
+            grad *= logprob_weights[tile].to(grad.dtype)
             if ctx.wants_entropies:
-                distribution = logits.log_softmax(-1)
-                grad -= distribution.exp() * (distribution + entropies[tile, None]) * entropy_grad[tile, None]
-            grad = grad.mul_(head.slope(logits, ctx.temperature))
-            if bias_grad is not None:
-                bias_grad += grad.sum(0)
-            grad = grad.to(head.dtype)
+                grad.addcmul_(run(kernels.entropies_with_gradient, outputs, *scaling)[1], entropy_weights[tile])
             hidden_grad[tile] = head.hidden_grad(grad)
+            if bias_grad is not None:
+                bias_grad += grad.sum(0, dtype=torch.float32)
             if weight_grad:
-                weight_grad.add(grad, hidden[tile].to(head.dtype))
-        return hidden_grad, weight_grad.total() if weight_grad else None, bias_grad, *unused
+                weight_grad.add(grad, hidden[tile].to(grad.dtype))
+        return hidden_grad, weight_grad.finish() if weight_grad else None, bias_grad, *unused
 
 
 class _WeightGradient:
-    """Each product makes a whole [vocabulary, hidden] matrix, so tiles wait until together they are as large."""
+    """Each matmul writes a whole [vocabulary, hidden] matrix, so tiles wait until together they are as large.
 
-    def __init__(self, width: int) -> None:
-        self._width = width
+    A gradient that the optimizer has allocated is added to in place. Autograd would hold a second one through the
+    whole backward pass, until the tied embeddings have theirs.
+    """
+
+    def __init__(self, weight: Tensor) -> None:
+        allocated = weight.grad if weight.is_leaf else None
+        self._sum = torch.zeros_like(weight) if allocated is None else allocated
+        self._returned = self._sum if allocated is None else None
         self._waiting: list[tuple[Tensor, Tensor]] = []
-        self._sum: Tensor | None = None
 
     def add(self, grad: Tensor, hidden: Tensor) -> None:
         self._waiting.append((grad, hidden))
-        if sum(len(rows) for rows, _ in self._waiting) + len(grad) > self._width:
-            self.total()
+        if sum(len(rows) for rows, _ in self._waiting) + len(grad) > hidden.shape[1]:
+            self.finish()
 
-    def total(self) -> Tensor | None:
+    def finish(self) -> Tensor | None:
+        """What autograd still has to add to the weight's gradient."""
         if self._waiting:
-            grads, hidden = map(torch.cat, zip(*self._waiting, strict=True))
+            hidden = torch.cat([hidden for _, hidden in self._waiting])
+            columns = (grad.chunk(_GRADIENT_PARTS, 1) for grad, _ in self._waiting)
+            for part, *grads in zip(self._sum.chunk(_GRADIENT_PARTS), *columns, strict=True):
+                part += linear(torch.cat(grads).T, hidden.T)
             self._waiting.clear()
-            part = product(grads.T, hidden.T)
-            self._sum = part.float() if self._sum is None else self._sum.add_(part)
-        return self._sum
-
-
-def _excess(probabilities: Tensor, targets: Tensor) -> Tensor:
-    """Probabilities less the one-hot targets, in place: the gradient of −log p by the logits."""
-    probabilities[torch.arange(len(targets), device=targets.device), targets] -= 1
-    return probabilities
-
-
-def _folded(grad: Tensor, slope: Tensor | float) -> tuple[Tensor, float]:
-    """A slope that is one number can wait until after the product, where there is less to multiply."""
-    return (grad.mul_(slope), 1.0) if isinstance(slope, Tensor) else (grad, slope)
+        return self._returned

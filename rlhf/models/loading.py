@@ -1,11 +1,10 @@
-"""Opens models from the Hub or a folder, in fp32, with errors that name the cause."""
+"""Opens models from the Hub or a folder, with errors that name the cause."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from peft import PeftConfig, PeftModel, load_peft_weights
@@ -14,29 +13,12 @@ from transformers.utils import find_adapter_config_file
 
 from rlhf.data import Codec
 from rlhf.errors import UserError
-from rlhf.models import private
-from rlhf.models.batching import Budget
+from rlhf.kernels import private
+from rlhf.kernels.rounding import rounded
+from rlhf.models.compute import Compute
 from rlhf.runtime import allocator
 
 _HEAD_WEIGHTS = (".score.weight", ".classifier.weight", ".classifier.out_proj.weight")
-
-
-@dataclass(frozen=True)
-class Compute:
-    """Where and how a process runs its models."""
-
-    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
-    micro_batch_tokens: int | None = None
-    kv_cache_tokens: int | None = None
-    activation_checkpointing: bool = False
-    speedups: bool = True
-    trust_remote_code: bool = False
-    say: Callable[[str], None] = field(default=lambda message: None, repr=False)
-
-    @cached_property
-    def budget(self) -> Budget:
-        return Budget(self.micro_batch_tokens or 1024, self.say)
 
 
 @contextmanager
@@ -53,6 +35,11 @@ def _loading(name: str) -> Iterator[None]:
 
 
 def adapter_base(name: str) -> str | None:
+    return (_adapter_base.__wrapped__ if Path(name).exists() else _adapter_base)(name)
+
+
+@cache  # for a Hub name, each call is a request
+def _adapter_base(name: str) -> str | None:
     return PeftConfig.from_pretrained(name).base_model_name_or_path if find_adapter_config_file(name) else None
 
 
@@ -108,31 +95,62 @@ def make_room(model: Any, tokenizer: Any) -> None:
         model.resize_token_embeddings(len(tokenizer))
 
 
-def load_model(auto_class: Any, name: str, compute: Compute, **overrides: Any) -> tuple[Any, set[str]]:
+def load_model(
+    auto_class: Any, name: str, compute: Compute, *, lora_rank: int | None = None, **overrides: Any
+) -> tuple[Any, set[str]]:
     """The frozen model, with dropout off, and the names of the weights that its files lacked.
 
-    A peft adapter comes back merged into its base, so that it is part of the reference.
+    If it is to run in bf16 with frozen matrices, they keep the type of their files, and go straight to the device.
+    All else is in fp32. A peft adapter comes back merged into its base, so that it is part of the reference.
     """
-    allocator.for_whole_models()
-    with _loading(name), private.unmapped_files():
-        base = adapter_base(name)
+    with _loading(name), private.unmapped_files(), allocator.whole_models():
+        base, config = adapter_base(name), load_config(name, compute)
         if base:  # an adapter that brings a classifier's head says nowhere else how many labels it has
             heads = [w for key, w in load_peft_weights(name, "cpu").items() if key.endswith(_HEAD_WEIGHTS)]
             overrides = ({"num_labels": len(heads[0])} if heads else {}) | overrides
+        small = compute.tries_bf16(config) and lora_rank != 0
+        options = {"ignore_mismatched_sizes": overrides.pop("ignore_mismatched_sizes", False)}
+        config.update({"dtype": None, **overrides})  # the files know their type, and a config can be wrong about it
+        if getattr(config.get_text_config(), "attn_logit_softcapping", None):
+            options["attn_implementation"] = "eager"  # the default kernel leaves the cap out
         model, info = auto_class.from_pretrained(
             base or name,
-            dtype=torch.float32,
+            config=config,
+            dtype="auto" if small and not base else torch.float32,
+            device_map=None if base or not compute.on_gpu else {"": compute.device},
             output_loading_info=True,
             trust_remote_code=compute.trust_remote_code,
-            **overrides,
+            **options,
         )
         missing = set(info["missing_keys"]) | {key for key, *_ in info["mismatched_keys"]}
+        stored = _stored_type(model, missing) if base or lora_rank is not None else model.dtype
         if base:
-            if getattr(PeftConfig.from_pretrained(name), "trainable_token_indices", None):
-                make_room(model, load_tokenizer(name, compute))
-            adapted = PeftModel.from_pretrained(model, name)
-            saved = adapted.active_peft_config.modules_to_save or ()
-            missing = {key for key in missing if not any(module in key for module in saved)}
-            model = adapted.merge_and_unload()
-            vars(model).pop("peft_config", None)
-    return model.to(compute.device).eval().requires_grad_(False), missing
+            model, missing = _merged(model, missing, name, compute)
+        model.config.dtype = stored
+        for weight in model.parameters():
+            if weight.dim() < 2:
+                weight.data = weight.data.float()
+            elif base and small and stored != torch.float32:
+                weight.data = rounded(weight.data, torch.bfloat16)
+        return model.to(compute.device).eval().requires_grad_(False), missing
+
+
+def _stored_type(model: Any, missing: set[str]) -> torch.dtype:
+    """The smallest type that holds the checkpoint's matrices exactly. The export takes it."""
+    if model.dtype != torch.float32:
+        return model.dtype
+    matrices = [weight.data for name, weight in model.named_parameters() if weight.dim() > 1 and name not in missing]
+    for dtype in (torch.bfloat16, torch.float16):
+        if all(torch.equal(row.to(dtype).float(), row) for matrix in matrices for row in (matrix[0], matrix[-1])):
+            return dtype
+    return torch.float32
+
+
+def _merged(model: Any, missing: set[str], adapter: str, compute: Compute) -> tuple[Any, set[str]]:
+    if getattr(PeftConfig.from_pretrained(adapter), "trainable_token_indices", None):
+        make_room(model, load_tokenizer(adapter, compute))
+    adapted = PeftModel.from_pretrained(model, adapter, torch_device="cpu")
+    saved = adapted.active_peft_config.modules_to_save or ()
+    model = adapted.merge_and_unload()
+    vars(model).pop("peft_config", None)
+    return model, {key for key in missing if not any(module in key for module in saved)}

@@ -1,10 +1,12 @@
-"""A causal language model: samples replies, and gives the log-probabilities of transcripts."""
+"""A causal language model: the log-probabilities of transcripts, and its export."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, GenerationConfig
@@ -12,23 +14,30 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 from rlhf.data import Codec
 from rlhf.data.examples import Transcript
 from rlhf.errors import UserError
+from rlhf.kernels.attention import send
 from rlhf.models.backbone import Backbone
+from rlhf.models.compute import Compute
 from rlhf.models.head import Head
-from rlhf.models.loading import Compute, load_model, load_text_side, make_room
-from rlhf.models.probe import relative_error
-from rlhf.models.projection import Mode
+from rlhf.models.loading import load_model, load_text_side, make_room
+from rlhf.models.mode import Mode
+from rlhf.models.preparation import prepare
+from rlhf.models.probe import Probe
+from rlhf.models.verification import EXACT, in_fp32, keep_passing, patch, reason, relative_error
 from rlhf.models.weights import Weights
+
+_HEAD_TOKENS = 4  # that the head is checked on; no sliding window is shorter
 
 
 def acting_states(backbone: Backbone, transcripts: Sequence[Transcript]) -> Tensor:
     """[actions, hidden]: the state from which each token in a span is chosen. The next-token shift is here."""
-    positions = [[at - 1 for start, end in each.spans for at in range(start, end)] for each in transcripts]
+    positions = [np.concatenate([np.arange(start, end) for start, end in each.spans]) - 1 for each in transcripts]
     return backbone.hidden([each.ids[: each.spans[-1][1] - 1] for each in transcripts], positions)
 
 
-def _targets(transcripts: Sequence[Transcript], states: Tensor) -> Tensor:
-    tokens = [token for each in transcripts for start, end in each.spans for token in each.ids[start:end]]
-    return torch.tensor(tokens, device=states.device)
+def targets_of(transcripts: Sequence[Transcript], device: torch.device) -> Tensor:
+    """[actions]: the tokens in the spans."""
+    spans = (each.ids[start:end] for each in transcripts for start, end in each.spans)
+    return send(np.fromiter(chain.from_iterable(spans), np.int64), device)
 
 
 def action_count(transcript: Transcript) -> int:
@@ -45,9 +54,12 @@ class Policy:
         token_rows: Sequence[int] = (),
     ) -> None:
         self.model, self.codec, self.compute = model, codec, compute
+        probe = Probe.of(model, codec.tokenizer, trains=lora_rank is not None)
+        _check_language_model(probe)
         self.weights = Weights(model, lora_rank, token_rows)
-        self.backbone = Backbone(model, codec.tokenizer, compute)
+        self.backbone = prepare(probe, compute)
         self.head = Head(model.get_output_embeddings(), self.backbone.config, self.backbone.mode)
+        _prepare_head(self.head, self.backbone, compute)
 
     @classmethod
     def load(
@@ -62,13 +74,12 @@ class Policy:
     ) -> Self:
         """`lora_rank` 0 trains all weights, and None loads the model for use only."""
         compute = compute or Compute()
-        model, missing = load_model(AutoModelForCausalLM, name, compute)
+        model, missing = load_model(AutoModelForCausalLM, name, compute, lora_rank=lora_rank)
         if missing:
             raise UserError(f"{name} is not a causal language model: it lacks the weight {min(missing)}")
         codec, _ = load_text_side(name, compute, format=format, chat_template=chat_template)
         if chat_template:
             make_room(model, codec.tokenizer)
-        _check_head(model, name)
         return cls(model, codec, compute, lora_rank, codec.fresh_ids if train_fresh_tokens else ())
 
     def read(
@@ -76,7 +87,8 @@ class Policy:
     ) -> tuple[Tensor, Tensor, Tensor]:
         """One micro-batch's log-probabilities and entropies, [actions], and states, [actions, hidden]."""
         states = acting_states(self.backbone, transcripts)
-        return *self.head.logprobs(states, _targets(transcripts, states), temperature, entropies=entropies), states
+        targets = targets_of(transcripts, states.device)
+        return *self.head.logprobs(states, targets, temperature, entropies=entropies), states
 
     def logprobs(self, transcripts: Sequence[Transcript], temperature: float = 1.0) -> list[Tensor]:
         """[actions] for each of any number of transcripts, without gradients."""
@@ -91,7 +103,7 @@ class Policy:
         generation.eos_token_id = sorted(self.codec.stop_ids) or None
         if generation.pad_token_id is None and self.codec.stop_ids:
             generation.pad_token_id = min(self.codec.stop_ids)
-        self.weights.save(folder, self.backbone.layers)
+        self.weights.save(folder, self.backbone.layers, self.backbone.mode.dtype)
         self.codec.save(folder)
 
 
@@ -108,55 +120,39 @@ def per_action(
     return backbone.map([each.ids for each in transcripts], split)
 
 
-class Reference:
-    """The model that a policy started as: the policy with its adapter off, or a frozen model of its own."""
-
-    def __init__(self, policy: Policy, *, adapter_off: bool) -> None:
-        self.policy = policy
-        self._adapter_off = adapter_off
-        self.active = policy.backbone.without_adapter if adapter_off else nullcontext
-
-    @torch.no_grad()
-    def pull(self, policy: Policy, factor: float) -> None:
-        """Moves `policy` straight toward this model, to `factor` times its distance in weights."""
-        if self._adapter_off:
-            for layer in policy.backbone.layers:
-                for up in layer.factors[1:]:
-                    up *= factor
-        else:
-            values = {key: value for each in self.policy.backbone.projections for key, value in each.values().items()}
-            for weight, start in zip(policy.model.parameters(), self.policy.model.parameters(), strict=True):
-                weight.lerp_(values.get(start, start).float(), 1 - factor)
-
-    def logprobs(self, transcripts: Sequence[Transcript], temperature: float = 1.0) -> list[Tensor]:
-        with self.active():
-            return self.policy.logprobs(transcripts, temperature)
-
-    def is_same_as(self, policy: Policy) -> bool:
-        return policy is self.policy and not self._adapter_off
-
-    def contrast(self, policy: Policy, transcripts: Sequence[Transcript], temperature: float) -> list[Tensor]:
-        """[actions, 2] for each transcript: the exact KL(policy ‖ reference), and the reference's log-probability."""
-
-        def measure(batch: list[Transcript]) -> Tensor:
-            states = acting_states(policy.backbone, batch)
-            with self.active():
-                reference_states = acting_states(self.policy.backbone, batch)
-            return policy.head.contrast(
-                states, self.policy.head, reference_states, _targets(batch, states), temperature
-            )
-
-        return per_action(policy.backbone, transcripts, measure)
-
-
 @torch.no_grad()
-def _check_head(model: Any, name: str) -> None:
-    """The tiled head has to give the model's own distribution, and the model must not see ahead."""
-    tokens = torch.arange(6, device=model.device)[None] % len(model.get_input_embeddings().weight)
-    expected = model(torch.cat([tokens, tokens.clamp(max=2)])).logits.float().log_softmax(-1)
-    head = Head(model.get_output_embeddings(), model.config.get_text_config(), Mode())
-    states = getattr(model.base_model(tokens), "last_hidden_state", None)
-    if states is None or relative_error(head.logits(states[0], 1.0).log_softmax(-1), expected[0]) > 1e-3:
-        raise UserError(f"{name} is not supported: its logits are not a linear function of its last states")
-    if relative_error(expected[1, :3], expected[0, :3]) > 1e-3:
+def _check_language_model(probe: Probe) -> None:
+    """The model must not see ahead, and the tiled head has to give its own distribution."""
+    model, name = probe.model, probe.model.name_or_path
+    if not probe.is_causal:
         raise UserError(f"{name} is not a causal language model: its outputs depend on later tokens")
+    tokens = torch.tensor([probe.sequences[0][:_HEAD_TOKENS]], device=model.device)
+    head = Head(model.get_output_embeddings(), model.config.get_text_config(), Mode(keeps_copies=False))
+    with in_fp32(model):
+        expected, states = model(tokens).logits[0].float().log_softmax(-1), probe.states[: tokens.shape[1]]
+        if states.shape[1] != head.width or relative_error(head.logits(states, 1.0).log_softmax(-1), expected) > EXACT:
+            raise UserError(f"{name} is not supported: its logits are not a linear function of its last states")
+
+
+def _prepare_head(head: Head, backbone: Backbone, compute: Compute) -> None:
+    """On a GPU, compiles the log-probs and checks them against their plain form."""
+    if not compute.on_gpu:
+        return
+    states = backbone.probe.states
+    targets = send(np.concatenate(backbone.probe.sequences), states.device).roll(-1)
+
+    @torch.enable_grad()
+    def measure() -> tuple[Tensor, Tensor]:
+        logprobs = head.logprobs(hidden := states.clone().requires_grad_(backbone.trains), targets, 1.0)[0]
+        return logprobs.detach(), torch.autograd.grad(logprobs.sum(), hidden)[0] if backbone.trains else states
+
+    def excess() -> float:
+        return max(map(relative_error, measure(), plain)) / backbone.tolerance
+
+    plain = measure()  # this also allocates the head's copy of its weight, which the budgets have to count
+    compute.memory.measure()
+    if backbone.mode.compiler.enabled:
+        name = "Compilation of log-probs"
+        head.compiler.on_failure = lambda error: backbone.report(name, reason(error))
+        speedups = {name: lambda undo: patch(undo, head.compiler, "enabled", True)}
+        keep_passing(speedups, excess, ExitStack(), backbone.report)

@@ -1,58 +1,52 @@
-"""Linear layers that read the same input cost one matrix product together, with or without LoRA."""
+"""Linear layers in the compute type, with or without LoRA. Layers that read the same input can share one matmul."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from rlhf.models import private
-from rlhf.models.linear import Linear, is_linear
-from rlhf.models.products import Derived, packed, product, rounded
-
-_SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
-
-Elementwise = Callable[[Tensor], Tensor]
-
-
-@dataclass
-class Mode:
-    """The switches that all layers of one model share."""
-
-    dtype: torch.dtype = torch.float32
-    adapter: bool = True
+from rlhf.kernels import private
+from rlhf.kernels.gate import Activation, gate, gate_backward
+from rlhf.kernels.matmul import linear, prepacked
+from rlhf.kernels.rounding import rounded
+from rlhf.models.linear import Linear
+from rlhf.models.mode import Copy, Mode
 
 
 class Projection:
     """Stands in for the `forward` of some linear layers, whose outputs it gives side by side.
 
-    LoRA is folded into a copy of the weights once an update. The frozen weights are never written to.
-    If nothing else reads them, which is what `exclusive` says, they are stored once.
+    The modules and their parameters stay as they are. Matmuls read copies in the compute type, and frozen weights
+    become views of their copy, so that they are stored once.
     """
 
-    def __init__(self, layers: Sequence[Linear], mode: Mode, exclusive: bool) -> None:
-        self.layers, self.mode, self.widths = layers, mode, [layer.width for layer in layers]
+    def __init__(self, layers: Sequence[Linear], mode: Mode) -> None:
+        self.layers, self.mode, self.widths = layers, mode, [layer.outputs for layer in layers]
         self.weights = [layer.weight for layer in layers]
+        self.biases = [layer.bias for layer in layers if layer.bias is not None]
         self.factors = [factor for layer in layers for factor in layer.factors]
-        self._exclusive, self.used, self._settled = exclusive, False, False
-        self._plain = Derived(self.weights, self._round)
-        self._folded = Derived([*self.weights, *self.factors], self._fold)
-        self._down = Derived(self.factors, lambda dtype: torch.cat(self.factors[::2]).to(dtype))
-        self._up = Derived(self.factors, lambda dtype: torch.block_diag(*self.factors[1::2]).to(dtype))
-        self._fixed: tuple[Tensor, Tensor | None] | None = None
+        self.used = False
+        self.plain = Copy(mode, self.weights, self._plain)  # [out, in], without LoRA
+        self.prepacked = Copy(mode, self.weights, lambda out: prepacked(self.plain()))
+        self.bias = Copy(mode, self.biases, lambda out: torch.cat([rounded(b, mode.dtype) for b in self.biases]))
+        # The layers' adapters as one: down is [ranks, in], and up [out, ranks] block-diagonal and scaled.
+        self.down = Copy(mode, self.factors, lambda out: torch.cat(self.factors[::2]).to(mode.dtype))
+        self.up = Copy(mode, self.factors, self._up)
+        self._folded = Copy(mode, self.factors, self._fold)
+        self._released = False
         self._waiting: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def __call__(self, inputs: Tensor, before: Elementwise | None = None) -> Tensor:
-        """`before` is applied to the inputs first, and again in the backward pass, so its result is not stored."""
+    def __call__(self, inputs: Tensor, activation: Activation | None = None) -> Tensor:
+        """With an `activation`, the inputs pass its gate first, and the gate's result is not stored for autograd."""
+        self.used = True
         if inputs.dtype != self.mode.dtype:
             inputs = inputs.to(self.mode.dtype)
-        matrix, bias = self._fixed or self._operands()
-        if self._settled or not torch.is_grad_enabled():
-            return product(before(inputs) if before else inputs, matrix, bias)
+        if not torch.is_grad_enabled():
+            return self.multiply(inputs, activation)
         factors = self.factors if self.mode.adapter else ()
-        return _Project.apply(self, before, matrix, inputs, bias, *self.weights, *factors)
+        return _Project.apply(self, activation, inputs, *self.weights, *self.biases, *factors)
 
     def part(self, index: int, inputs: Tensor) -> Tensor:
         """One layer's output. The others' wait for their calls with the same inputs."""
@@ -61,132 +55,110 @@ class Projection:
             self._waiting = {place: (inputs, part) for place, part in enumerate(parts)}
         return self._waiting.pop(index)[1]
 
-    def plain(self) -> Tensor:
-        """[out, in] in the compute type, without LoRA."""
-        return self._plain(self.mode.dtype)
+    def multiply(self, inputs: Tensor, activation: Activation | None) -> Tensor:
+        mode, bias = self.mode, self.bias() if self.biases else None
+        if activation:
+            inputs = mode.compiler.run(gate, inputs, activation)
+        if not self.factors:
+            return linear(inputs, self.prepacked() if mode.prepacked else self.plain(), bias)
+        if mode.folded:
+            return linear(inputs, self._folded() if mode.adapter else self.plain(), bias)
+        if mode.adapter:
+            # The matmul adds onto LoRA's part. Added to a result that is already rounded, a small part would vanish.
+            outputs = linear(linear(inputs, self.down()), self.up())
+            outputs.view(-1, outputs.shape[-1]).addmm_(inputs.flatten(0, -2), self.plain().T)
+        else:
+            outputs = linear(inputs, self.plain())
+        return outputs if bias is None else outputs.add_(bias)
 
-    def adapter(self) -> tuple[Tensor, Tensor]:
-        """The layers' adapters as one, in the compute type: down is [ranks, in], and up [out, ranks] block-diagonal."""
-        return self._down(self.mode.dtype), self._up(self.mode.dtype)
+    def release(self) -> None:
+        """For a model that never trains: keeps the weights in oneDNN's layout alone."""
+        if self.prepacked().is_mkldnn:
+            self._released = True
+            self.plain.drop()
+            del self.mode.copies[self.prepacked]  # it is the only form now, so nothing may drop it
+            for weight in self.weights:
+                weight.data = weight.new_empty(0)
 
-    def _round(self, dtype: torch.dtype) -> Tensor:
-        """Frozen weights become views of the result, unless that would lose any of their bits."""
-        matrix = _joined([layer.oriented(rounded(layer.weight.detach(), dtype)) for layer in self.layers])
-        for layer, part in zip(self.layers, matrix.split(self.widths), strict=True):
-            if self._exclusive and not layer.weight.requires_grad and torch.equal(part, layer.oriented(layer.weight)):
-                layer.weight.data = layer.oriented(part)
-        return matrix
-
-    def _fold(self, dtype: torch.dtype) -> Tensor:
-        # Onto the rounded weights, so that an adapter that changes nothing gives exactly the reference.
-        starts = zip(self.layers, self.plain().split(self.widths), strict=True)
-        return packed(_joined([rounded(layer.change().add_(start), dtype) for layer, start in starts]))
-
-    def _operands(self) -> tuple[Tensor, Tensor | None]:
-        self.used = True
-        matrix = self._folded(self.mode.dtype) if self.factors and self.mode.adapter else self.plain()
-        biases = [layer.bias for layer in self.layers if layer.bias is not None]
-        return matrix, _joined(biases).to(self.mode.dtype) if biases else None
-
-    def fix(self, fixed: bool) -> None:
-        """While decoding, the same operands serve many small products: they are packed, and not looked at again."""
-        if not self._settled:
-            self._fixed = None
-            if fixed:
-                matrix, bias = self._operands()
-                self._fixed = packed(matrix), bias
-
-    def settle(self) -> None:
-        """For a model that never trains: packs the operands for good, and empties weights that nothing else reads."""
-        self.fix(True)
-        self._settled = True
-        self._plain.forget()
-        for weight in self.weights if self._exclusive else ():
-            weight.data = weight.new_empty(0)
+    def restore(self) -> None:
+        if self._released:
+            self._store(self.prepacked().to_dense())
+            self._released = False
+            self.prepacked.drop()
 
     def values(self) -> dict[Tensor, Tensor]:
         """Each layer's weight as it is used, even if it was released."""
-        parts = (self._fixed[0].to_dense() if self._fixed else self.plain()).split(self.widths)
+        parts = (self.prepacked().to_dense() if self._released else self.plain()).split(self.widths)
         return {layer.weight: layer.oriented(part) for layer, part in zip(self.layers, parts, strict=True)}
 
+    def _plain(self, out: Tensor | None) -> Tensor:
+        matrix = self._joined(out, adapter=False)
+        if self.mode.keeps_copies and not self.weights[0].requires_grad:
+            self._store(matrix)
+        return matrix
 
-def _joined(parts: Sequence[Tensor]) -> Tensor:
-    return torch.cat(list(parts)) if len(parts) > 1 else parts[0]
+    def _store(self, matrix: Tensor) -> None:
+        for layer, part in zip(self.layers, matrix.split(self.widths), strict=True):
+            layer.weight.data = layer.oriented(part)
+
+    def _fold(self, out: Tensor | None) -> Tensor:
+        self.plain()  # rounds the frozen weights, so that an adapter that changes nothing gives exactly the reference
+        return prepacked(self._joined(out, adapter=True))
+
+    def _joined(self, out: Tensor | None, *, adapter: bool) -> Tensor:
+        first, value = self.layers[0], partial(Linear.value, dtype=self.mode.dtype, adapter=adapter)
+        if out is None:
+            if len(self.layers) == 1:
+                return first.oriented(value(first))
+            out = first.weight.new_empty(sum(self.widths), first.inputs, dtype=self.mode.dtype)
+        elif out.data_ptr() == first.weight.data_ptr():  # in fp32, a lone layer's weight serves as it is
+            return out
+        for layer, part in zip(self.layers, out.split(self.widths), strict=True):
+            value(layer, out=layer.oriented(part))
+        return out
+
+    def _up(self, out: Tensor | None) -> Tensor:
+        return torch.block_diag(*self.factors[1::2]).mul_(self.layers[0].scaling).to(self.mode.dtype)
 
 
 class _Project(torch.autograd.Function):
-    """Multiplies by the prepared matrix, and sends the gradient to the weights or LoRA factors behind it."""
+    """Multiplies by the copies, and sends the gradient to the weights, biases and LoRA factors behind them."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        projection: Projection,
-        before: Elementwise | None,
-        matrix: Tensor,
-        inputs: Tensor,
-        bias: Tensor | None,
-        *weights_and_factors: Tensor,
-    ) -> Tensor:
-        ctx.projection, ctx.before = projection, before
-        ctx.save_for_backward(inputs, *weights_and_factors[len(projection.layers) :])
+    def forward(ctx: Any, projection: Projection, activation: Activation | None, inputs: Tensor, *_: Tensor) -> Tensor:
+        ctx.projection, ctx.activation, ctx.adapter = projection, activation, projection.mode.adapter
+        ctx.save_for_backward(inputs)
         # Detached, since Falcon adds to the output in place, which autograd refuses for a view made in here.
-        return product(before(inputs) if before else inputs, matrix, bias).detach()
+        return projection.multiply(inputs, activation).detach()
 
     @staticmethod
-    def backward(ctx: Any, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
-        (source, *factors), projection = ctx.saved_tensors, ctx.projection
-        wants_inputs, wants_bias, wants_weights = ctx.needs_input_grad[3:6]
-        inputs = source
-        if ctx.before:
-            with torch.enable_grad():
-                inputs = ctx.before(source := source.detach().requires_grad_())
-        rows, grad = inputs.detach().flatten(0, -2), output_grads[0].flatten(0, -2).contiguous()
-
-        rows_grad = product(grad, projection.plain().T) if wants_inputs else None
-        weight_grads = _weight_grads(projection, rows, grad) if wants_weights else [None] * len(projection.layers)
-        factor_grads = _factor_grads(projection, rows, grad, rows_grad) if factors else []
-        inputs_grad = None if rows_grad is None else rows_grad.view(inputs.shape)
-        if ctx.before and wants_inputs:
-            (inputs_grad,) = torch.autograd.grad(inputs, source, inputs_grad)
-        return None, None, None, inputs_grad, grad.sum(0) if wants_bias else None, *weight_grads, *factor_grads
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        (inputs,), projection, grad = ctx.saved_tensors, ctx.projection, grads[0].flatten(0, -2).contiguous()
+        adapted, trains = ctx.adapter and projection.factors, ctx.needs_input_grad[3]
+        rows, rows_grad = inputs.flatten(0, -2), linear(grad, projection.plain().T)
+        if adapted:
+            inner_grad = linear(grad, projection.up().T)
+            rows_grad.addmm_(inner_grad, projection.down())
+        if ctx.activation:
+            rows, rows_grad = projection.mode.compiler.run(gate_backward, rows, rows_grad, ctx.activation)
+        untrained = [None] * (len(projection.weights) + len(projection.biases))
+        own_grads = _own_grads(projection, rows, grad) if trains else untrained
+        factor_grads = _factor_grads(projection, rows, grad, inner_grad) if adapted else ()
+        return None, None, rows_grad.view(inputs.shape), *own_grads, *factor_grads
 
 
-def _weight_grads(projection: Projection, rows: Tensor, grad: Tensor) -> Sequence[Tensor | None]:
-    """Computed in the weights' own layout, which saves a transposing copy."""
-    whole = product(grad.T, rows.T) if projection.plain().is_contiguous() else product(rows.T, grad.T).T
-    return [layer.oriented(part) for layer, part in zip(projection.layers, whole.split(projection.widths), strict=True)]
+def _own_grads(projection: Projection, rows: Tensor, grad: Tensor) -> Sequence[Tensor | None]:
+    """For the weights, in their own layout, which saves a transposing copy; and then for the biases."""
+    layers, widths = projection.layers, projection.widths
+    whole = linear(rows.T, grad.T).T if layers[0].transposed else linear(grad.T, rows.T)
+    weight_grads = [layer.oriented(part) for layer, part in zip(layers, whole.split(widths), strict=True)]
+    return [*weight_grads, *(grad.sum(0, dtype=torch.float32).split(widths) if projection.biases else ())]
 
 
-def _factor_grads(projection: Projection, rows: Tensor, grad: Tensor, rows_grad: Tensor | None) -> list[Tensor]:
-    """For each layer's down and up matrix in turn. Adds the adapter's part to `rows_grad`."""
-    (down, up), count, scaling = projection.adapter(), len(projection.layers), projection.layers[0].scaling
-    inner, inner_grad = product(rows, down), product(grad, up.T).mul_(scaling)
-    if rows_grad is not None:
-        rows_grad.addmm_(inner_grad, down)
-    down_grads = product(inner_grad.T, rows.T).float().chunk(count)
-    up_grads = product(inner.T, grad.T).float().mul_(scaling).T.split(projection.widths)
+def _factor_grads(projection: Projection, rows: Tensor, grad: Tensor, inner_grad: Tensor) -> list[Tensor]:
+    """For each layer's down and up matrix in turn."""
+    count, scaling = len(projection.layers), projection.layers[0].scaling
+    down_grads = linear(inner_grad.T, rows.T).float().chunk(count)
+    up_grads = linear(linear(rows, projection.down()).T, grad.T).float().mul_(scaling).T.split(projection.widths)
     blocks = (band.chunk(count, 1)[index] for index, band in enumerate(up_grads))
     return [each for pair in zip(down_grads, blocks, strict=True) for each in pair]
-
-
-def install_projections(body: nn.Module, mode: Mode, *, exclusive: bool) -> dict[nn.Module, Projection]:
-    """Reroutes every linear layer under `body`. The modules and their parameters stay as they are.
-
-    Layers are joined only if `exclusive`: on the stock path, a model may read their weights itself.
-    """
-    children = dict(body.named_children())
-    projections: dict[nn.Module, Projection] = {}
-    for names in _SIBLINGS if exclusive else ():
-        modules = [children[name] for name in names if is_linear(children.get(name))]
-        layers = [*map(Linear, modules)]
-        kinds = {(layer.weight.shape[1], layer.bias is None, layer.scaling) for layer in layers}
-        if len(modules) == len(names) and len(kinds) == 1:
-            projections |= dict.fromkeys(modules, joined := Projection(layers, mode, exclusive))
-            for index, module in enumerate(modules):
-                module.forward = partial(joined.part, index)
-    for module in children.values():
-        if not is_linear(module):
-            projections |= install_projections(module, mode, exclusive=exclusive)
-        elif module not in projections:
-            module.forward = projections[module] = Projection([Linear(module)], mode, exclusive)
-    return projections

@@ -1,15 +1,17 @@
 """Which of a model's weights train, and the plain transformers model that they add up to."""
 
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
-from torch import nn
+from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from rlhf.errors import UserError
+from rlhf.kernels.rounding import rounded
 from rlhf.models.linear import LINEAR_TYPES, Linear
 from rlhf.runtime import allocator
 
@@ -21,8 +23,11 @@ class Weights:
         self._model, self._adapted = model, None
         self._originals = model.state_dict(keep_vars=True)  # under the names that they have without peft
         self._embeddings = _embeddings(model) if token_rows and lora_rank else {}
+        self._stored = model.config.dtype or torch.float32
+        for weight in self._embeddings.values():  # peft writes the trained rows into a copy of this type
+            weight.data = weight.data.float()
         if lora_rank == 0:
-            model.requires_grad_(True)
+            model.float().requires_grad_(True)
         elif lora_rank:
             body = set(model.base_model.modules())
             linear = {
@@ -48,21 +53,37 @@ class Weights:
         return {name: weight for name, weight in self._model.named_parameters() if weight.requires_grad}
 
     @torch.no_grad()
-    def save(self, folder: Path, layers: Sequence[Linear]) -> None:
-        """Writes the merged model in fp32, which keeps small updates, and leaves the live one untouched."""
+    def save(self, folder: Path, layers: Sequence[Linear], compute_type: torch.dtype) -> None:
+        """Writes the merged model in the type of its checkpoint, and leaves the live one untouched.
+
+        Linear layers get the very values that training multiplied by, so serving them in bf16 loses nothing.
+        """
         assert self.trainable, "a model loaded for use only has given up its own weights"
-        allocator.for_whole_models()
-        merged = {weight: self._model.get_submodule(name).weight for name, weight in self._embeddings.items()}
-        for layer in layers:
-            if layer.factors:
-                merged[layer.weight] = layer.oriented(layer.merged().cpu()).contiguous()
-        small = (weight for weight in self._originals.values() if weight.dtype == torch.bfloat16)
-        merged |= {weight: weight.cpu().float() for weight in small if weight not in merged}
-        state = {name: merged.get(weight, weight).detach() for name, weight in self._originals.items()}
-        self._model.save_pretrained(folder, state_dict=state)
-        self._model.config.dtype = torch.float32  # transformers went by the live embeddings, which may be bf16
-        self._model.config.save_pretrained(folder)
-        allocator.for_running()
+        by_weight = {layer.weight: layer for layer in layers}
+        with_rows: dict[Tensor, Any]
+        with_rows = {weight: self._model.get_submodule(name) for name, weight in self._embeddings.items()}
+
+        @cache  # tied weights have to stay one tensor
+        def exported(weight: Tensor) -> Tensor:
+            if weight in by_weight:
+                value = by_weight[weight].value(compute_type, adapter=True)
+            elif weight in with_rows:
+                value = with_rows[weight].weight
+            elif weight.dim() < 2 and not weight.requires_grad:  # a checkpoint may keep a few of these in fp32
+                fits = weight.is_floating_point() and torch.equal(weight.to(self._stored).to(weight.dtype), weight)
+                return weight.detach().to("cpu", self._stored if fits else weight.dtype)
+            else:
+                value = weight
+            return (rounded(value.detach(), self._stored) if value.is_floating_point() else value).cpu().contiguous()
+
+        with allocator.whole_models():
+            state = {name: exported(weight) for name, weight in self._originals.items()}
+            self._model.save_pretrained(folder, state_dict=state)
+        config = self._model.config  # transformers went by the type of the live embeddings
+        for each in (config, *(getattr(config, name) for name in config.sub_configs)):
+            if each is not None:
+                each.dtype = self._stored
+        config.save_pretrained(folder)
 
     def save_adapter(self, folder: Path) -> None:
         if self._adapted is not None:

@@ -8,7 +8,8 @@ from typing import Any
 from rlhf import data
 from rlhf.config.chain import as_config
 from rlhf.errors import UserError
-from rlhf.models.loading import Compute, load_config
+from rlhf.models import Compute
+from rlhf.models.loading import load_config
 from rlhf.rewards.function import import_function, names_function
 from rlhf.runtime.folder import RunFolder
 from rlhf.runtime.storage import replacing

@@ -11,7 +11,8 @@ def inspect(settings: InspectSettings) -> data.Inspection:
     rows = data.load(settings.data, columns=settings.columns, split=settings.split)
     codec, longest = None, 0
     if settings.model:
-        from rlhf.models.loading import Compute, load_text_side
+        from rlhf.models import Compute
+        from rlhf.models.loading import load_text_side
         from rlhf.runtime.process import quiet_libraries
 
         quiet_libraries()

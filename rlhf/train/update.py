@@ -80,25 +80,23 @@ class Updater:
         self._allocate_state()
 
     def _allocate_state(self) -> None:
-        """Adam would do this in its first step, where running out of memory could not be retried."""
+        """Gradients and moments, once. Adam would wait for its first step, which cannot be retried if memory ends."""
         try:
             for parameter in self.parameters:
+                parameter.grad = torch.zeros_like(parameter)
                 moments = {kind: torch.zeros_like(parameter) for kind in ("exp_avg", "exp_avg_sq")}
                 self.optimizer.state[parameter] = {"step": parameter.new_zeros(()), **moments}
         except torch.OutOfMemoryError:
-            raise UserError("Adam's state does not fit in GPU memory: use LoRA or a smaller model") from None
+            raise UserError("the gradients and Adam's state do not fit in GPU memory: use LoRA or a smaller model") from None
 
     def accumulate(self, terms: Callable[[], Iterable[Term]]) -> dict[str, float]:
         """Leaves the global gradient in the parameters. Returns the global sums, with the `loss`."""
 
         def backward() -> Iterator[Term]:
-            self.optimizer.zero_grad()
+            self.optimizer.zero_grad(set_to_none=False)
             for term in terms():
                 term.loss.backward()
                 yield term
-            for parameter in self.parameters:
-                if parameter.grad is None:
-                    parameter.grad = torch.zeros_like(parameter)
 
         sums = total(backward, self.cluster, self.retry)
         self.cluster.sum_in_place(_gradients(self.parameters))
@@ -124,7 +122,6 @@ class Updater:
                     f"the loss or gradient was not finite {_SKIPS_IN_A_ROW} times in a row, and none reached "
                     "the weights: set precision to fp32, or start again in another --out with a lower learning_rate"
                 )
-        self.optimizer.zero_grad()
         return float(norms[0])
 
     def tensors(self) -> dict[str, Tensor]:

@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM
 from rlhf.errors import UserError
 from rlhf.generation import Sampler
 from rlhf.models import Policy, Reference
-from rlhf.models.packing import Pack, packed_length
+from rlhf.models.packing import PrefixTree, packed_length
 from tests import tiny
 from tests.tiny import FAST, STOCK
 
@@ -34,7 +34,7 @@ def weighted(logprobs):
 @pytest.mark.parametrize("family", FAST | STOCK)
 def test_a_batch_gives_the_values_and_gradients_of_each_sequence_alone(model, family):
     policy, oracle = Policy.load(model(family), tiny.compute(), lora_rank=0), tiny.stock(model(family))
-    assert bool(policy.backbone.fallback_reason) == (family in STOCK)
+    assert set(policy.backbone.switched_off) == ({"Prefix sharing"} if family in STOCK else set())
     ours = policy.read(tiny.transcripts(), 0.7)[0]
     theirs = torch.cat([tiny.stock_logprobs(oracle, each, 0.7) for each in tiny.transcripts()])
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
@@ -65,7 +65,7 @@ def test_wide_layers_and_long_sequences_take_other_kernels_to_the_same_result(mo
 
 def test_a_shared_prefix_stands_once_in_the_row():
     sequences = [(1, 2, 3, 4), (1, 2, 5), (1, 2, 3, 4), (1, 2), (9,), (1, 2, 3, 7, 8)]
-    pack = Pack(sequences, torch.device("cpu"), torch.float32)
+    pack = PrefixTree(sequences)
     assert len(pack.tokens) == packed_length(sequences) == 8
     for ids, path in zip(sequences, pack.paths, strict=True):
         assert tuple(pack.tokens[path].tolist()) == ids

@@ -1,4 +1,4 @@
-"""Draws tokens from logits, each row with a random number of its own."""
+"""Samples tokens from logits, each row with a random number of its own."""
 
 import torch
 import torch.nn.functional as F
@@ -7,8 +7,11 @@ from torch import Tensor
 _BLOCK = 256  # tokens
 
 
-def draw(logits: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
-    """Inverts the distribution function, so that a row's token depends on its own random number alone."""
+def sample_tokens(logits: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+    """A token and its log-probability for each row of `logits` [rows, vocabulary], which are overwritten.
+
+    Inverts the distribution function at `uniforms` [rows] in (0, 1], so a row depends on its own number alone.
+    """
     probabilities = torch.softmax(logits, -1, out=logits)
     # First a block and then a token in it, since a running sum over the whole vocabulary is slow.
     size = probabilities.shape[1]

@@ -1,4 +1,4 @@
-"""Every use of an API that its library does not promise to keep. tests/engine/test_private.py watches them."""
+"""Every use of an API that its library does not promise to keep. tests/kernels/test_private.py watches them."""
 
 import os
 import platform
@@ -9,6 +9,10 @@ from unittest.mock import patch
 import torch
 from safetensors import safe_open
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode as DispatchMode
+from torch.utils._pytree import tree_map
+
+__all__ = ["DispatchMode", "tree_map"]
 
 HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
 _TYPICAL_ROWS = 256
@@ -27,6 +31,29 @@ def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor
 def onednn_pack(weight: Tensor) -> Tensor:
     """The weight in oneDNN's own layout, which saves a reordering in each product."""
     return torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
+
+
+def flash_attention(
+    states: tuple[Tensor, Tensor, Tensor],
+    bounds: tuple[Tensor, Tensor],
+    longest: tuple[int, int],
+    scale: float,
+    window: int | None,
+) -> Tensor:
+    """Causal attention over sequences laid end to end, with autograd. A sequence's last query sees its last key.
+
+    `states` are queries, keys and values, [tokens, heads, size]. `bounds` and `longest` describe the sequences of
+    queries and of keys. `torch.nn.attention.varlen` wraps the same operator, with arguments that vary by release.
+    """
+    limits = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
+    dropout, causal, debug = 0.0, True, False
+    operator = torch.ops.aten._flash_attention_forward
+    return operator(*states, *bounds, *longest, dropout, causal, debug, scale=scale, **limits)[0]
+
+
+def leave_sizes_open(tensor: Tensor) -> None:
+    """Asks the compiler for code that takes any size in all but the last dimension."""
+    torch._dynamo.maybe_mark_dynamic(tensor, list(range(tensor.dim() - 1)))
 
 
 def writable_split(tensor: Tensor, widths: list[int]) -> tuple[Tensor, ...]:

@@ -1,0 +1,51 @@
+"""The model that the KL penalty holds a policy to."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+
+import torch
+from torch import Tensor
+
+from rlhf.data.examples import Transcript
+from rlhf.models.policy import Policy, acting_states, per_action, targets_of
+
+
+class Reference:
+    """The model that a policy started as: the policy with its adapter off, or a frozen model of its own."""
+
+    def __init__(self, policy: Policy, *, adapter_off: bool) -> None:
+        self.policy = policy
+        self._adapter_off = adapter_off
+        self.active = policy.backbone.without_adapter if adapter_off else nullcontext
+
+    @torch.no_grad()
+    def pull(self, policy: Policy, factor: float) -> None:
+        """Moves `policy` straight toward this model, to `factor` times its distance in weights."""
+        if self._adapter_off:
+            for layer in policy.backbone.layers:
+                for up in layer.factors[1:]:
+                    up *= factor
+            return
+        projections = dict.fromkeys(self.policy.backbone.projections.values())
+        values = {weight: value for each in projections for weight, value in each.values().items()}
+        for weight, start in zip(policy.model.parameters(), self.policy.model.parameters(), strict=True):
+            weight.lerp_(values.get(start, start).float(), 1 - factor)
+
+    def logprobs(self, transcripts: Sequence[Transcript], temperature: float = 1.0) -> list[Tensor]:
+        with self.active():
+            return self.policy.logprobs(transcripts, temperature)
+
+    def is_same_as(self, policy: Policy) -> bool:
+        return policy is self.policy and not self._adapter_off
+
+    def contrast(self, policy: Policy, transcripts: Sequence[Transcript], temperature: float) -> list[Tensor]:
+        """[actions, 2] for each transcript: the exact KL(policy ‖ reference), and the reference's log-probability."""
+
+        def measure(batch: list[Transcript]) -> Tensor:
+            states = acting_states(policy.backbone, batch)
+            with self.active():
+                reference_states = acting_states(self.policy.backbone, batch)
+            targets = targets_of(batch, states.device)
+            return policy.head.contrast(states, self.policy.head, reference_states, targets, temperature)
+
+        return per_action(policy.backbone, transcripts, measure)
