@@ -1,4 +1,7 @@
-"""The least time a job could take: its linear layers' arithmetic, prompts shared, at the machine's peak."""
+"""The least time a job could take: its linear layers' arithmetic, prompts shared, at the machine's peak.
+
+On a GPU, decoding is bound by memory instead: each step reads the weights and the cache once.
+"""
 
 import os
 import platform
@@ -15,6 +18,8 @@ class Machine:
     description: str
     flops: float
     """The fastest matrix product measured, in operations a second."""
+    bandwidth: float
+    """Of a copy, in bytes read and written a second."""
 
 
 def measure_machine(precision: str) -> Machine:
@@ -37,11 +42,13 @@ def measure_machine(precision: str) -> Machine:
         return time.perf_counter() - start
 
     best = min(seconds(kernel) for kernel in kernels for _ in range(10))
+    source, target = torch.zeros(2, size * 4, size, device=device, dtype=dtype)
+    bandwidth = 2 * source.nbytes / min(seconds(lambda: target.copy_(source)) for _ in range(10))
     hardware = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
     hardware += f", {torch.get_num_threads()} threads of {os.cpu_count()}"
     hardware += f", {torch.cuda.get_device_name()}" if device == "cuda" else ""
     versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "peft"))
-    return Machine(device, f"{hardware}; {versions}", 2 * size**3 / best)
+    return Machine(device, f"{hardware}; {versions}", 2 * size**3 / best, bandwidth)
 
 
 @dataclass(frozen=True)
@@ -50,6 +57,8 @@ class Weights:
 
     trunk: int
     head: int
+    cache: int
+    """Numbers that the KV cache holds for a token."""
 
 
 def count_weights(name: str) -> Weights:
@@ -60,7 +69,20 @@ def count_weights(name: str) -> Weights:
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name))
     layers = [layer for layer in model.base_model.modules() if isinstance(layer, torch.nn.Linear | Conv1D)]
-    return Weights(sum(layer.weight.numel() for layer in layers), model.get_output_embeddings().weight.numel())
+    config, heads = model.config, model.config.num_attention_heads
+    size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    cache = 2 * config.num_hidden_layers * getattr(config, "num_key_value_heads", heads) * size
+    return Weights(sum(layer.weight.numel() for layer in layers), model.get_output_embeddings().weight.numel(), cache)
+
+
+def floor_seconds(job: Job, machine: Machine, weights: Weights, prompt_tokens: float, reply_tokens: float) -> float:
+    seconds = operations(job, weights, prompt_tokens, reply_tokens) / machine.flops
+    if machine.device == "cuda" and job.samples:
+        steps, count = reply_tokens / job.rows_per_step, weights.trunk + weights.head
+        read = steps * (count + weights.cache * (prompt_tokens + reply_tokens / 2))
+        itemsize = 2 if job.precision == "bf16" else 4
+        seconds += max(0.0, itemsize * read / machine.bandwidth - 2 * count * reply_tokens / machine.flops)
+    return seconds
 
 
 def operations(job: Job, weights: Weights, prompt_tokens: float, reply_tokens: float) -> float:
@@ -79,4 +101,5 @@ def operations(job: Job, weights: Weights, prompt_tokens: float, reply_tokens: f
             return training * scorer
     updates = job.update_epochs * training
     critic = (1 + updates) * scorer if job.critic == "separate" else 0
-    return (2 + updates) * policy + scorer + critic  # sampling, reference and updates; the reward; the critic
+    reward = 0 if ".py:" in (job.reward or "") else scorer
+    return (2 + updates) * policy + reward + critic  # sampling, reference and updates; the reward; the critic

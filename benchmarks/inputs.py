@@ -57,12 +57,16 @@ def transcript_length(tokenizer, transcript: Content) -> int:
     return len(tokenizer.apply_chat_template(transcript, return_dict=False))
 
 
-def stage_data(job: Job, source: Path, first_prompts: int | None) -> Counts:
-    """Write `job.data` from `source`."""
+def stage_data(job: Job, source: Path, first_prompts: int | None, prompt_tokens: int | None) -> Counts:
+    """Write `job.data` from `source`. With `prompt_tokens`, the prompts are that long, cut from all the file's text."""
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(job.model)
     rows = [from_alpaca(row) if "instruction" in row else row for row in read_rows(source)]
+    if prompt_tokens:
+        ids = tokenizer(" ".join(str(row["prompt"]) for row in rows))["input_ids"]
+        starts = range(0, job.prompts_per_step * prompt_tokens, prompt_tokens)
+        rows = [{"prompt": tokenizer.decode(ids[start : start + prompt_tokens])} for start in starts]
     by_prompt: dict[str, list[dict]] = {}
     for row in rows:
         by_prompt.setdefault(json.dumps(row["prompt"]), []).append(row)
@@ -107,28 +111,16 @@ def stage_replies(job: Job, tokenizer, groups: list[list[dict]]) -> Counts:
     return Counts(prompt_tokens, reply_tokens)
 
 
-def stage_models(name: str, folder: Path, random_weights: bool) -> tuple[str, str]:
-    """The policy, and a reward model of its size with a seeded random head."""
-    from transformers import (
-        AutoConfig,
-        AutoModelForCausalLM,
-        AutoModelForSequenceClassification,
-        AutoTokenizer,
-        logging,
-        set_seed,
-    )
+def stage_reward_model(name: str, folder: Path) -> str:
+    """A reward model of the policy's size, with a seeded random head."""
+    from transformers import AutoModelForSequenceClassification, AutoTokenizer, logging, set_seed
 
     logging.set_verbosity_error()  # the new head is intended
     logging.disable_progress_bar()
     set_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(name)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    if random_weights:
-        policy = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name))
-        name = str(folder / "policy")
-        policy.save_pretrained(name)
-        tokenizer.save_pretrained(name)
     reward = AutoModelForSequenceClassification.from_pretrained(name, num_labels=1, pad_token_id=tokenizer.pad_token_id)
-    reward.save_pretrained(folder / "reward")
-    tokenizer.save_pretrained(folder / "reward")
-    return name, str(folder / "reward")
+    reward.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)

@@ -10,7 +10,7 @@ from itertools import groupby, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from inputs import read_rows, stage_models, write_rows
+from inputs import read_rows, stage_reward_model, write_rows
 from job import Job
 from options import save
 from process import HERE, isolated, run
@@ -68,7 +68,7 @@ def main() -> None:
     args, results = parse(), {}
     with TemporaryDirectory() as name:
         folder = Path(name)
-        model, reward = isolated(stage_models, args.model, folder, False)
+        model, reward = args.model, isolated(stage_reward_model, args.model, folder / "reward")
         for command in args.commands or SOURCES:
             interfaces = ["command", *["script"] * script(command).exists(), "python"]
             for interface, prompts in [*((each, SMALL) for each in interfaces), ("command", LARGE)]:

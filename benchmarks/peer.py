@@ -17,6 +17,7 @@ from datasets import Dataset
 from inputs import prompt_ids, read_rows
 from job import Job
 from peft import LoraConfig, inject_adapter_in_model
+from reward_function import variety
 from torch._dynamo.utils import counters
 from transformers import (
     AutoModelForCausalLM,
@@ -134,6 +135,8 @@ def common_settings(job: Job, tuning: Tuning) -> dict:
 
 
 def grpo(job: Job, tuning: Tuning) -> Trainer:
+    policy = load_policy(job, tuning)
+    stops = policy.generation_config.eos_token_id
     settings = trl.GRPOConfig(
         **common_settings(job, tuning),
         num_generations=job.samples_per_prompt,
@@ -145,14 +148,20 @@ def grpo(job: Job, tuning: Tuning) -> Trainer:
         pad_to_multiple_of=tuning.pad_to_multiple_of,
         cache_implementation=tuning.cache,
         use_transformers_continuous_batching=tuning.continuous_batching,
+        # Its default takes nine tenths of the card, and leaves too little for the update.
+        transformers_continuous_batching_config={"use_cuda_graph": DEVICE == "cuda", "max_memory_percent": 0.3},
+        generation_kwargs={"eos_token_id": stops} if isinstance(stops, list) else None,
     )
-    return trl.GRPOTrainer(
-        load_policy(job, tuning),
-        reward_funcs=label_probability(job) if job.reward_label else load_reward(job),
+    function = variety if job.reward.endswith(":variety") else label_probability(job) if job.reward_label else None
+    trainer = trl.GRPOTrainer(
+        policy,
+        reward_funcs=function or load_reward(job),
         args=settings,
         train_dataset=Dataset.from_list(read_rows(job.data)),
         peft_config=lora(job),
     )
+    trainer.generation_config.disable_compile = not tuning.compile_generate
+    return trainer
 
 
 def ppo(job: Job, tuning: Tuning) -> Trainer:
@@ -226,6 +235,7 @@ def supervised(job: Job, tuning: Tuning) -> Trainer:
 
 def train(job: Job, tuning: Tuning) -> Trainer:
     set_seed(job.seed)
+    torch.backends.cuda.enable_cudnn_sdp(tuning.cudnn_attention)
     if tuning.head_chunk:
         trl.trainer.utils._CHUNKED_LOGPROB_CHUNK_SIZE = tuning.head_chunk  # TRL has no setting for it
     trainer = {"grpo": grpo, "ppo": ppo}.get(job.command, supervised)(job, tuning)

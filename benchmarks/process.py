@@ -23,6 +23,8 @@ RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 @dataclass(frozen=True)
 class Run:
     steps: list[dict]
+    start_seconds: float
+    """Until the first step was logged."""
     wall_seconds: float
     peak_gb: float
     gpu_peak_gb: float
@@ -56,13 +58,15 @@ def run(
     out.mkdir(parents=True)  # a used folder would be resumed, not rerun
     log = out.with_name(f"{out.name}.log")
     gpu_idle = gpu_peak = gpu_gb()
-    start, stopped = time.perf_counter(), False
+    start, stopped, first_step = time.perf_counter(), False, 0.0
     with log.open("wb") as file:
         child = subprocess.Popen(command, stdout=file, stderr=file, env={**os.environ, **(environment or {})})
     try:
         # Popen.wait would discard the child's resource usage.
         while not (ended := os.wait4(child.pid, os.WNOHANG))[0]:
             time.sleep(0.25)
+            if not first_step and job.logged():
+                first_step = time.perf_counter() - start
             gpu_peak = max(gpu_peak, gpu_gb())
             if until and not stopped and (stopped := until(job)):
                 os.kill(child.pid, signal.SIGKILL)
@@ -75,7 +79,7 @@ def run(
         tail = log.read_text(encoding="utf-8", errors="replace")[-4000:]
         raise SystemExit(f"{tail}\n{out.name} ended with status {child.returncode}")
     seconds = time.perf_counter() - start
-    return Run(job.logged(), seconds, usage.ru_maxrss * RSS_UNIT / 1e9, gpu_peak - gpu_idle)
+    return Run(job.logged(), first_step or seconds, seconds, usage.ru_maxrss * RSS_UNIT / 1e9, gpu_peak - gpu_idle)
 
 
 def gpu_gb() -> float:

@@ -11,28 +11,32 @@ from pathlib import Path
 from statistics import fmean, median
 from tempfile import TemporaryDirectory
 
-from floor import Machine, count_weights, measure_machine, operations
-from inputs import stage_data, stage_models
+from floor import Machine, count_weights, floor_seconds, measure_machine
+from inputs import stage_data, stage_reward_model
 from job import Job
 from options import add_overrides, add_training_options, common_parser, save, sides
 from process import Run, isolated, run_ours, run_trl, trl_version
-from tuning import tuned
-from workloads import WORKLOADS
+from shapes import SHAPES, stage_shape, with_many_stops
+from tuning import candidates
+from workloads import GPU_WORKLOADS, UNEVEN, WORKLOADS
 
+EVERY = WORKLOADS | GPU_WORKLOADS
 PHASES = ("sample", "score", "reference", "update")
 
 
 def parse() -> Namespace:
     parser = common_parser(__doc__, "HuggingFaceTB/SmolLM2-135M-Instruct")
     add = parser.add_argument
-    add("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)} (default: all)")
+    add("workloads", nargs="*", help=f"any of {', '.join(EVERY)} (default: those for a CPU)")
     add("--data", type=Path, required=True, metavar="DIR", help="the folder of the workloads' data files")
     add("--rounds", type=int, default=2, help="runs of each side (default: %(default)s)")
     add("--steps", type=int, default=2, help="timed steps in a run that samples (default: %(default)s)")
     add("--prompts", type=int, help="an epoch covers all rows of this many prompts (default: all)")
+    add("--prompt-tokens", type=int, help="make the prompts this long")
     add("--ppo-python", metavar="PATH", help="a Python with trl==1.12.0, the last release with PPO")
     add("--trl-python", metavar="PATH", default=sys.executable, help="a Python for TRL's other workloads")
-    add("--random-weights", action="store_true", help="read only the config and tokenizer of --model")
+    add("--shapes", type=Path, metavar="DIR", help=f"where to keep the random model of --model {'|'.join(SHAPES)}")
+    add("--trl-setting", action="append", metavar="NAME", help="on a GPU, try only these of TRL's settings")
     add_training_options(parser)
     add_overrides(parser, "--set", Job, "change the workload for both sides")
     args = parser.parse_intermixed_args()
@@ -40,9 +44,9 @@ def parse() -> Namespace:
     if min(args.rounds, args.steps) < 1:
         parser.error("--rounds and --steps must be at least 1")
     for name in args.workloads:
-        if name not in WORKLOADS:
-            parser.error(f"unknown workload {name}; choose from {', '.join(WORKLOADS)}")
-        file, job = WORKLOADS[name]
+        if name not in EVERY:
+            parser.error(f"unknown workload {name}; choose from {', '.join(EVERY)}")
+        file, job = EVERY[name]
         if not (args.data / file).is_file():
             parser.error(f"{name} needs {args.data / file}")
         if job.command == "ppo" and args.only != "ours" and not args.ppo_python:
@@ -78,6 +82,7 @@ def summarise(job: Job, runs: list[Run]) -> dict:
         "tokens": tokens,
         "steps": len(runs[0].steps),
         "step_seconds": [[step["step_seconds"] for step in run.steps] for run in runs],
+        "start_seconds": median(run.start_seconds for run in runs),
         "wall_seconds": median(run.wall_seconds for run in runs),
         "peak_gb": max(run.peak_gb for run in runs),
         "gpu_peak_gb": max(run.gpu_peak_gb for run in runs),
@@ -89,33 +94,58 @@ def compare(job: Job, ours: dict, trl: dict) -> dict:
     # Replies are random. If ours came out shorter, the gain shrinks in proportion; if longer, it stays.
     luck = min(1.0, ours["tokens"] / trl["tokens"]) if job.samples else 1.0
     raw = trl["seconds"] / ours["seconds"]
-    return {"ratio": raw * luck, "raw_ratio": raw, "memory_ratio": ours["peak_gb"] / trl["peak_gb"]}
+    memory = "gpu_peak_gb" if trl["gpu_peak_gb"] else "peak_gb"
+    return {"ratio": raw * luck, "raw_ratio": raw, "memory_ratio": ours[memory] / trl[memory]}
 
 
-def benchmark(name: str, args: Namespace, machine: Machine, models: tuple[str, str], folder: Path) -> dict:
-    file, job = WORKLOADS[name]
-    job = replace(job, model=models[0], data=str(folder / f"{name}.jsonl"), precision=args.precision)
+def staged(name: str, args: Namespace, model: str, folder: Path) -> Job:
+    job = replace(EVERY[name][1], model=model, data=str(folder / f"{name}.jsonl"), precision=args.precision)
+    if name == UNEVEN:
+        job = replace(job, model=with_many_stops(model, folder / "uneven"))
+    if job.command in ("grpo", "ppo") and not job.reward:
+        job = replace(job, reward=isolated(stage_reward_model, model, folder / f"{name}-reward"))
     if job.samples:
-        job = replace(job, reward=models[1], steps=args.steps + 1)
-    job = replace(job, **dict(args.set))
-    tuning = replace(tuned(job, machine.device), **dict(args.trl))
-    python = args.ppo_python if job.command == "ppo" else args.trl_python
-    counts = isolated(stage_data, job, args.data / file, args.prompts)
+        job = replace(job, steps=args.steps + 1)
+    return replace(job, **dict(args.set))
 
-    runs: dict[str, list[Run]] = {side: [] for side in sides(args.only)}
+
+def benchmark(name: str, args: Namespace, machine: Machine, model: str, folder: Path) -> dict:
+    job = staged(name, args, model, folder)
+    counts = isolated(stage_data, job, args.data / EVERY[name][0], args.prompts, args.prompt_tokens)
+    python = args.ppo_python if job.command == "ppo" else args.trl_python
+    tunings = {
+        setting: replace(tuning, **dict(args.trl))
+        for setting, tuning in candidates(job, machine.device).items()
+        if args.only != "ours" and setting in (args.trl_setting or [setting])
+    }
+    # Device time is dear, so there a run ends with its last step, and saves nothing.
+    until = (lambda job: len(job.logged()) >= job.steps) if machine.device == "cuda" and job.steps else None
+
+    runs: dict[str, list[Run]] = {side: [] for side in [*["ours"] * (args.only != "trl"), *tunings]}
     for seed in range(args.rounds):
         for side in list(runs)[:: -1 if seed % 2 else 1]:
             one = replace(job, seed=seed, out=str(folder / f"{name}-{side}-{seed}"))
-            runs[side].append(run_ours(one) if side == "ours" else run_trl(one, tuning, python))
+            try:
+                runs[side].append(
+                    run_ours(one, until) if side == "ours" else run_trl(one, tunings[side], python, until)
+                )
+            except SystemExit as failure:
+                if side == "ours" or len(runs.keys() - {"ours"}) == 1:
+                    raise
+                print(f"TRL failed with the setting {side}, and goes on with the others:\n{str(failure)[-600:]}")
+                del runs[side]
 
-    result = {side: summarise(job, runs[side]) for side in runs}
+    tried = {side: summarise(job, runs[side]) for side in runs}
+    result = {"ours": tried.pop("ours")} if "ours" in tried else {}
+    if tried:
+        best = min(tried, key=lambda side: tried[side]["seconds"])
+        result["trl"] = tried[best] | {"version": trl_version(python), "setting": best, "tuning": asdict(tunings[best])}
+        result["trl"]["tried"] = {side: each["seconds"] for side, each in tried.items()}
     reply_tokens = next(iter(result.values()))["tokens"] if job.samples else counts.reply
-    floor = operations(job, isolated(count_weights, job.model), counts.prompt, reply_tokens) / machine.flops
-    if "trl" in result:
-        result["trl"]["version"] = trl_version(python)
+    floor = floor_seconds(job, machine, isolated(count_weights, job.model), counts.prompt, reply_tokens)
     if not args.only:
         result |= compare(job, result["ours"], result["trl"])
-    return result | {"floor_seconds": floor, "job": asdict(job), "trl_settings": asdict(tuning)}
+    return result | {"floor_seconds": floor, "job": asdict(job)}
 
 
 def show(name: str, result: dict, only: str | None) -> None:
@@ -128,8 +158,8 @@ def show(name: str, result: dict, only: str | None) -> None:
             f"{r['seconds'] / result['floor_seconds']:.1f}x the floor, {r['peak_gb']:.2f} GB, "
             + (f"{r['gpu_peak_gb']:.2f} GB on the GPU, " if r["gpu_peak_gb"] else "")
             + f"{r['tokens']:,.0f} {'reply tokens' if samples else 'tokens run'}; "
-            f"whole process {r['wall_seconds']:.0f} s for {r['steps']} steps"
-            + (f"; version {r['version']}" if "version" in r else "")
+            f"first step done after {r['start_seconds']:.0f} s, whole process {r['wall_seconds']:.0f} s for {r['steps']} steps"
+            + (f"; version {r['version']}, setting {r['setting']}" if "version" in r else "")
         )
         if r["phases"]:
             print("       " + ", ".join(f"{phase} {seconds:.2f} s" for phase, seconds in r["phases"].items()))
@@ -146,9 +176,11 @@ def main() -> None:
     print(f"{args.model}, {args.precision}; {machine.description}; peak {machine.flops / 1e9:,.0f} GFLOP/s")
     results = {"model": args.model, "machine": asdict(machine), "command": sys.argv, "workloads": {}}
     with TemporaryDirectory() as folder:
-        models = isolated(stage_models, args.model, Path(folder), args.random_weights)
+        model = args.model
+        if model in SHAPES:
+            model = isolated(stage_shape, model, args.shapes or Path(folder), args.data)
         for name in args.workloads:
-            results["workloads"][name] = benchmark(name, args, machine, models, Path(folder))
+            results["workloads"][name] = benchmark(name, args, machine, model, Path(folder))
             show(name, results["workloads"][name], args.only)
             save(args.json, results)
 

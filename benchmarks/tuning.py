@@ -1,6 +1,6 @@
 """The fastest settings found for TRL. They change how it computes a step, never what it computes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from job import Job
 
@@ -20,7 +20,12 @@ class Tuning:
     """Vocabulary entries in a tile of TRL's fused head. Its own value overflows a CPU's cache."""
     cache: str | None = None
     """The `cache_implementation` of `generate`."""
+    compile_generate: bool = False
+    """TRL turns this off. It needs the static cache."""
     continuous_batching: bool = False
+    """On a GPU, with CUDA graphs."""
+    cudnn_attention: bool = True
+    """PyTorch's default on new cards. It plans anew for each length, which is every token of `generate`."""
     attention: str = "sdpa"
     """On a CPU in bf16, training was faster with eager attention."""
     optimizer: str = "adamw_torch_fused"
@@ -52,6 +57,21 @@ CPU = {
 }
 
 
-def tuned(job: Job, device: str) -> Tuning:
-    """The settings for `job`. Those for CUDA are a starting point that has not been measured."""
-    return CPU[job.command, job.precision] if device == "cpu" else Tuning(micro_batch=0, head_chunk=None)
+# None of these has been measured, so each that applies is run, and the fastest counts.
+_CUDA = Tuning(micro_batch=32, head_chunk=None, cudnn_attention=False, keep_freed_memory=False)
+CUDA = {
+    "continuous": replace(_CUDA, continuous_batching=True),
+    "generate": _CUDA,
+    "static": replace(_CUDA, cache="static", compile_generate=True),
+    "compiled": replace(_CUDA, compile=True),
+}
+
+
+def candidates(job: Job, device: str) -> dict[str, Tuning]:
+    """TRL's settings to try for `job`, by name."""
+    if device == "cpu":
+        return {"tuned": CPU[job.command, job.precision]}
+    if job.command == "grpo":
+        return {name: CUDA[name] for name in ("generate", "continuous", "static")}
+    grouped = {"grouping": BY_LENGTH} if job.command == "reward" else {}
+    return {name: replace(CUDA[name], **grouped) for name in ("generate", "compiled")}

@@ -1,6 +1,7 @@
 """The speed workloads: for each, its data file and its job."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from job import Job
 
@@ -30,4 +31,17 @@ WORKLOADS = {
     "sft": ("demonstrations.jsonl", EPOCH),
     # Open-ended instructions, with room to finish: replies run from a few tokens to the limit.
     "sampling": ("instruction_pairs.jsonl", replace(RL, command="sample", max_new_tokens=256)),
+}
+
+# For a GPU, with randomly initialised models. Those hardly ever stop early, so both sides do equal work.
+FUNCTION = f"{Path(__file__).resolve().with_name('reward_function.py')}:variety"
+GPU = replace(RL, reward=FUNCTION, prompts_per_step=16, max_new_tokens=256)
+UNEVEN = "grpo-gpu-uneven"  # one token id in 200 stops a completion
+GPU_WORKLOADS = {
+    "grpo-gpu": ("math_prompts.jsonl", GPU),
+    "grpo-gpu-long": ("long_prompts.jsonl", GPU),
+    "grpo-gpu-1024": ("math_prompts.jsonl", replace(GPU, max_new_tokens=1024)),
+    UNEVEN: ("math_prompts.jsonl", replace(GPU, max_new_tokens=1024)),
+    "ppo-gpu": ("math_prompts.jsonl", replace(PPO, prompts_per_step=128, max_new_tokens=256)),
+    "reward-gpu": ("qa_pairs.jsonl", replace(EPOCH, command="reward", batch_size=64)),
 }

@@ -1,9 +1,14 @@
 """Tiny random models with a byte tokenizer, built with no download."""
 
 import json
+import os
 from pathlib import Path
 
 import torch
+
+if not torch.cuda.is_available():  # Triton reads this as it is imported, which transformers brings about
+    os.environ["TRITON_INTERPRET"] = "1"
+
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedTokenizerFast
@@ -22,6 +27,7 @@ WINDOW = 12
 
 _SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 48}
 _GROUPED = _SIZES | {"num_key_value_heads": 2, "head_dim": 8}
+WIDE = {"hidden_size": 256, "intermediate_size": 512, "initializer_range": 0.05}  # for oneDNN, and bf16 by default
 _MIXED = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
 FAST = {
     "llama": _GROUPED | {"attention_dropout": 0.3},
@@ -76,6 +82,13 @@ def save(folder, family="llama", *, labels=None, chat=False, seed=0, stops=None,
             weight.data += 0.1 * torch.randn_like(weight)
     model.save_pretrained(folder)
     tokenizer(chat).save_pretrained(folder)
+    return str(folder)
+
+
+def in_bf16(source, folder):
+    """A copy of a causal model, stored as most published ones are."""
+    AutoModelForCausalLM.from_pretrained(source).bfloat16().save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
     return str(folder)
 
 

@@ -41,7 +41,7 @@ def reward(prompts: list[str], completion_ids: list[list[int]]) -> list[float]:
 
 
 class EnumerableTask:
-    """A policy and its reference on the real engine, and exact answers from transformers' own forward pass."""
+    """A policy and its reference on the real engine and the best device, and exact answers from transformers."""
 
     def __init__(self, seed: int) -> None:
         tokenizer = Tokenizer(models.WordLevel({word: at for at, word in enumerate(WORDS)}, unk_token="a"))
@@ -50,9 +50,11 @@ class EnumerableTask:
         sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
         torch.manual_seed(seed)
         self.stock = LlamaForCausalLM(LlamaConfig(vocab_size=len(WORDS), initializer_range=0.1, **sizes)).eval()
-        compute = Compute(precision="fp32", micro_batch_tokens=8192)
-        self.policy = Policy(copy.deepcopy(self.stock), codec, compute, lora_rank=0)
-        self.reference = Reference(Policy(copy.deepcopy(self.stock), codec, compute), adapter_off=False)
+        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        compute = Compute(device, "fp32", micro_batch_tokens=8192, say=print)
+        copies = (copy.deepcopy(self.stock).to(device).requires_grad_(False) for _ in range(2))
+        self.policy = Policy(next(copies), codec, compute, lora_rank=0)
+        self.reference = Reference(Policy(next(copies), codec, compute), adapter_off=False)
         self.rewards = torch.tensor([[votes(prompt.ids, reply) for reply in REPLIES] for prompt in PROMPTS]).log()
         with torch.no_grad():
             self.reference_logprobs = self.logprobs()

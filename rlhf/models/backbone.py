@@ -68,8 +68,9 @@ class Backbone:
             self._refreshed = version
 
     def report(self, speedup: str, reason: str) -> None:
-        self.switched_off[speedup] = reason
-        self._say(f"{speedup} is off for {self.name}: {reason}.")
+        if speedup not in self.switched_off:
+            self.switched_off[speedup] = reason
+            self._say(f"{speedup} is off for {self.name}: {reason}.")
 
     def hidden(self, sequences: Sequence[Ids], positions: Positions) -> Tensor:
         """[all positions, hidden]: the final states at `positions[i]` of `sequences[i]`, in one pass."""

@@ -53,7 +53,7 @@ class Copy:
             return
         if self._value.is_mkldnn:  # such a tensor cannot be written to, and no graph holds it
             self.drop()
-        elif not (fresh := self._computed(self._value)).is_set_to(self._value):
+        elif (fresh := self._computed(self._value)).data_ptr() != self._value.data_ptr():
             self._value.copy_(fresh)
 
     def drop(self) -> None:

@@ -36,8 +36,8 @@ class Probe:
         sequences = probe_sequences(tokenizer, context)
 
         def stock() -> Tensor:
-            inputs = padded(sequences, config, model.device)
-            return model.base_model(**inputs).last_hidden_state[inputs["attention_mask"].bool()]
+            rows = model.base_model(**padded(sequences, config, model.device)).last_hidden_state
+            return torch.cat([row[: len(ids)] for row, ids in zip(rows, sequences, strict=True)])
 
         with short_window(config), in_fp32(model):
             return cls(model, context, sequences, *_with_gradient(model, stock, trains))

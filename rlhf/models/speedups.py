@@ -40,6 +40,8 @@ def share_prefixes(backbone: Backbone, undo: ExitStack) -> None:
     if private.attention_name(backbone.model.config) != attention.NAME:
         raise NotImplementedError("it has an attention of its own")
     patch(undo, backbone, "shares_prefixes", True)
+    # A packed row has no padding, and looking for some would make the host wait for the device.
+    patch(undo, backbone.body, "warn_if_padding_and_no_attention_mask", lambda *arguments: None)
 
 
 def join_projections(backbone: Backbone, undo: ExitStack) -> None:
@@ -236,5 +238,9 @@ REWRITES: dict[str, Step] = {
     "The fused activation": fuse_activations,
     "Pruning of the last layer": prune_last_layer,
 }
-STORAGE: dict[str, Step] = {"The sparse gradient of embeddings": sparse_embedding_gradients, "Folding of LoRA": fold_lora, "Prepacking of weights": prepack_weights}
+STORAGE: dict[str, Step] = {
+    "The sparse gradient of embeddings": sparse_embedding_gradients,
+    "Folding of LoRA": fold_lora,
+    "Prepacking of weights": prepack_weights,
+}
 GPU_KERNELS: dict[str, Step] = {"Flash attention": use_flash_attention, "Compilation": compile_kernels}

@@ -5,8 +5,10 @@ from collections import Counter
 import pytest
 import scipy.stats
 import torch
+from transformers import BloomForCausalLM
 
 from rlhf.generation import Sampler
+from rlhf.generation.decoder import Kernels
 from rlhf.models import Policy
 from tests import tiny
 
@@ -22,8 +24,9 @@ def sample(policy, prompts=PROMPTS, seeds=None, **options):
 @pytest.mark.parametrize("family", tiny.FAST | tiny.STOCK | tiny.LOOPED)
 def test_sampled_logprobs_equal_the_trainers_and_the_stock_models(model, family, temperature):
     folder = model(family, stops=STOPS)
-    policy, oracle = Policy.load(folder, tiny.compute(tokens=64)), tiny.stock(folder)
+    policy, oracle = Policy.load(folder, tiny.compute(tokens=64, kv_cache_tokens=500)), tiny.stock(folder)
     replies = sample(policy, temperature=temperature)
+    assert (family in tiny.FAST) == (not policy.backbone.switched_off)
     assert len({len(reply.ids) for reply in replies}) > 3  # rows leave the batch at different times
     transcripts = [tiny.Transcript.of(prompt, reply.ids) for prompt, reply in zip(PROMPTS, replies, strict=True)]
     sampled = [reply.logprobs for reply in replies]
@@ -82,21 +85,62 @@ def test_a_reply_depends_on_its_seed_and_not_on_its_batch(model):
     policy = Policy.load(folder, tiny.compute())
     together = [reply.ids for reply in sample(policy)]
     assert together == [sample(policy, [prompt], [seed])[0].ids for seed, prompt in enumerate(PROMPTS)]
-    assert together == [reply.ids for reply in sample(Policy.load(folder, tiny.compute(tokens=8)))]
+    assert together == [reply.ids for reply in sample(Policy.load(folder, tiny.compute(tokens=8, kv_cache_tokens=150)))]
     assert len(set(together[-11:])) == 11
 
 
-@pytest.mark.parametrize("width", [2, 4, 8])
-def test_the_width_of_the_lanes_changes_no_reply(model, width, monkeypatch):
-    policy, results = Policy.load(model("mistral", stops=STOPS), tiny.compute()), []
-    for each in (1, width):
-        monkeypatch.setattr("rlhf.generation.sampler.lane_width", lambda prompt, horizon, each=each: each)
-        results.append([reply.ids for reply in sample(policy)])
-    assert results[0] == results[1]
-
-
 def test_a_prompt_runs_once_and_finished_rows_leave(model):
-    policy, widths = Policy.load(model(stops=STOPS), tiny.compute()), []
-    policy.model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: widths.append(inputs[0].numel()))
-    replies = sample(policy, [(5, 6, 7, 8)] * 12)
+    sampler, widths = Sampler(Policy.load(model(stops=STOPS), tiny.compute())), []
+    sampler.kernels = Kernels()  # a step of static shape pads its batch
+    embeddings = sampler.policy.model.get_input_embeddings()
+    embeddings.register_forward_hook(lambda _, inputs, __: widths.append(inputs[0].numel()))
+    replies = sampler.sample([(5, 6, 7, 8)] * 12, range(12), max_new_tokens=40)
     assert sum(widths) == 4 + sum(len(reply.ids) - 1 for reply in replies)
+
+
+@pytest.mark.parametrize("family", tiny.STOCK | tiny.LOOPED)
+def test_the_stock_path_decodes_all_prompt_lengths_in_one_batch(model, family):
+    sampler, calls = Sampler(Policy.load(model(family), tiny.compute())), []
+    assert not sampler.paged
+    sampler.policy.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: calls.append(len(ids[0])))
+    sampler.sample([(5,) * length for length in range(1, 9)], range(8), max_new_tokens=3)
+    assert calls == [8] * 3
+
+
+def test_a_model_that_reads_its_padding_decodes_one_length_at_a_time(model, monkeypatch):
+    generate, said = BloomForCausalLM.generate, []
+    monkeypatch.setattr(
+        BloomForCausalLM,
+        "generate",
+        lambda self, ids, attention_mask: generate(self, ids, attention_mask=torch.ones_like(ids)),
+    )
+    policy = Policy.load(model("bloom"), tiny.compute(say=said.append))
+    replies = sample(policy, max_new_tokens=4)
+    assert said[-1].startswith("Left padding is off")
+    expected = policy.logprobs([tiny.Transcript.of(ids, each.ids) for ids, each in zip(PROMPTS, replies, strict=True)])
+    torch.testing.assert_close([reply.logprobs for reply in replies], expected, atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["llama", "bloom"])
+def test_states_are_kept_only_for_a_critic_that_reads_them(model, family):
+    policy = Policy.load(model(family), tiny.compute())
+    assert sample(policy)[0].states.numel() == 0
+    (reply,) = Sampler(policy, keeps_states=True).sample([(5, 6)], [0], max_new_tokens=4)
+    expected = policy.read([tiny.Transcript.of((5, 6), reply.ids)])[2]
+    torch.testing.assert_close(reply.states, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("lora_rank", [None, 0, 4])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2", "lfm2"])
+def test_in_bf16_every_speedup_stays_on_and_the_sampler_agrees_with_the_trainer(model, family, lora_rank, tmp_path):
+    folder = tiny.in_bf16(model(family, **tiny.WIDE), tmp_path)
+    policy = Policy.load(folder, tiny.compute(precision="bf16"), lora_rank=lora_rank)
+    sampler = Sampler(policy)
+    assert set(policy.backbone.switched_off) <= {"gemma2": {"Flash attention"}, "lfm2": {"Prefix sharing"}}.get(
+        family, set()
+    )
+    for _ in range(2):
+        replies = sampler.sample(PROMPTS, range(len(PROMPTS)), max_new_tokens=20)
+        ours = policy.logprobs([tiny.Transcript.of(ids, each.ids) for ids, each in zip(PROMPTS, replies, strict=True)])
+        assert (torch.cat(ours) - torch.cat([reply.logprobs for reply in replies])).abs().mean() < 0.02
+        tiny.disturb(policy.weights.trainable, 0.02)

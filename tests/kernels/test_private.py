@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from rlhf.models import Policy, private
-from rlhf.models.products import has_bf16
+from rlhf.kernels import private
+from rlhf.kernels.matmul import has_bf16
+from rlhf.models import Policy
 from tests import tiny
 
 
@@ -23,7 +24,7 @@ def test_onednn_multiplies_plain_transposed_and_packed_weights():
 @pytest.mark.skipif(not (private.HAS_ONEDNN and has_bf16(torch.device("cpu"))), reason="needs oneDNN in bf16")
 def test_products_of_ever_new_shapes_do_not_pile_up_kernels():
     code = """
-import psutil, torch, rlhf.models.private as private
+import psutil, torch, rlhf.kernels.private as private
 inputs, weight = torch.ones(2, 1200, 300, dtype=torch.bfloat16)
 for rows in range(1200, 200, -1):
     private.onednn_linear(inputs[:rows], weight[:300], None)
@@ -32,6 +33,13 @@ for rows in range(1200, 200, -1):
 """
     early, late = map(int, subprocess.check_output([sys.executable, "-c", code]).split())
     assert late - early < 20e6
+
+
+def test_flash_attention_takes_our_arguments_and_has_a_gradient():
+    queries, keys = (torch.empty(n, heads, 8, device="meta", requires_grad=True) for n, heads in ((5, 4), (9, 2)))
+    bounds = (torch.empty(3, dtype=torch.int32, device="meta"),) * 2
+    mixed = private.flash_attention((queries, keys, keys), bounds, (3, 6), 0.5, window=4)
+    assert [each.shape for each in torch.autograd.grad(mixed.sum(), (queries, keys))] == [queries.shape, keys.shape]
 
 
 def test_the_parts_of_a_split_may_be_written_to_under_autograd():

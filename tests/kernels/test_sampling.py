@@ -1,7 +1,12 @@
 import pytest
 import torch
 
-from rlhf.models.drawing import draw
+from rlhf.kernels.sampling import sample_tokens
+from tests.tiny import DEVICE
+
+
+def draw(logits, uniforms):
+    return [each.cpu() for each in sample_tokens(logits.to(DEVICE), uniforms.to(DEVICE))]
 
 
 @pytest.mark.parametrize("vocabulary", [3, 256, 512, 1000])

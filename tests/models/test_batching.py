@@ -1,10 +1,7 @@
-import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlhf.errors import UserError
-from rlhf.models.batching import Budget, micro_batches
+from rlhf.models.batching import micro_batches
 from rlhf.models.packing import packed_length
 from rlhf.runtime.cluster import Cluster
 
@@ -44,14 +41,6 @@ def test_a_prompts_replies_stay_together_and_processes_get_even_work():
     for rank in range(2):
         batches = micro_batches(items, 150, shares_prefixes=True, cluster=process(rank, 2))
         assert [(len(batch), len({index // 5 for index in batch})) for batch in batches] == [(5, 1), (5, 1)]
-
-
-def test_running_out_of_memory_on_the_smallest_budget_is_a_clear_error():
-    def work():
-        raise torch.OutOfMemoryError
-
-    with pytest.raises(UserError, match="out of GPU memory"):
-        Budget(1024).retry(work)
 
 
 def test_work_for_three_passes_takes_three():

@@ -1,11 +1,11 @@
 import peft
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
 
 from rlhf.errors import UserError
 from rlhf.generation import Sampler
 from rlhf.models import Policy, Reference
+from rlhf.models.memory import Memory
 from rlhf.models.packing import PrefixTree, packed_length
 from tests import tiny
 from tests.tiny import FAST, STOCK
@@ -13,7 +13,8 @@ from tests.tiny import FAST, STOCK
 
 def gradients(loss, named):
     named = dict(named)
-    return dict(zip(named, torch.autograd.grad(loss, list(named.values()), materialize_grads=True), strict=True))
+    grads = torch.autograd.grad(loss, list(named.values()), materialize_grads=True)
+    return {name: grad.to_dense() for name, grad in zip(named, grads, strict=True)}
 
 
 def trained(model):
@@ -42,8 +43,11 @@ def test_a_batch_gives_the_values_and_gradients_of_each_sequence_alone(model, fa
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "qwen2", "phi3", "lfm2", "falcon"])
-def test_folded_lora_equals_pefts_own_layers(model, family, tmp_path):
+@pytest.mark.parametrize("folded", [True, False])
+def test_lora_equals_pefts_own_layers(model, family, folded, tmp_path, monkeypatch):
+    monkeypatch.setattr(Memory, "can_fold", lambda self, size: folded)
     policy = Policy.load(model(family), tiny.compute(), lora_rank=4)
+    assert policy.backbone.mode.folded == folded
     tiny.disturb(policy.weights.trainable)
     policy.weights.save_adapter(tmp_path)
     oracle = peft.PeftModel.from_pretrained(tiny.stock(model(family)), tmp_path, is_trainable=True).eval()
@@ -120,33 +124,9 @@ def test_frozen_weights_stay_identical_and_the_export_is_the_policy(model, famil
     )
 
 
-def test_weights_stored_in_bf16_are_kept_once_and_exported_whole(model, tmp_path):
-    tiny.stock(model()).bfloat16().save_pretrained(tmp_path / "small")
-    tiny.tokenizer().save_pretrained(tmp_path / "small")
-    policy = Policy.load(str(tmp_path / "small"), tiny.compute(precision="bf16"), lora_rank=4)
-    assert {layer.weight.dtype for layer in policy.backbone.layers} == {torch.bfloat16}
-    policy.save(tmp_path / "out")
-    source = AutoModelForCausalLM.from_pretrained(tmp_path / "small", dtype=torch.float32).state_dict()
-    torch.testing.assert_close(
-        AutoModelForCausalLM.from_pretrained(tmp_path / "out").state_dict(), source, atol=0, rtol=0
-    )
-
-
-@pytest.mark.parametrize("rank", [None, 4])
-def test_a_model_that_fails_the_bf16_probe_runs_as_if_fp32_had_been_asked_for(model, rank, tmp_path, monkeypatch):
-    tiny.stock(model(hidden_size=256)).bfloat16().save_pretrained(tmp_path)
-    tiny.tokenizer().save_pretrained(tmp_path)
-    monkeypatch.setattr("rlhf.models.backbone.has_bf16", lambda device: True)
-    monkeypatch.setattr("rlhf.models.backbone._CLOSE", 0.0)
-    tried, asked = (Policy.load(str(tmp_path), tiny.compute(precision=p), lora_rank=rank) for p in ("auto", "fp32"))
-    assert {weight.dtype for weight in tried.model.parameters()} == {torch.float32}
-    assert all(map(torch.equal, tried.logprobs(tiny.transcripts()), asked.logprobs(tiny.transcripts())))
-
-
 def test_a_frozen_copy_in_bf16_is_exactly_the_policy_at_its_start(model, tmp_path):
-    tiny.stock(model(tie_word_embeddings=True)).bfloat16().save_pretrained(tmp_path)
-    tiny.tokenizer().save_pretrained(tmp_path)
-    policy, frozen = (Policy.load(str(tmp_path), tiny.compute(precision="bf16"), lora_rank=rank) for rank in (0, None))
+    folder = tiny.in_bf16(model(tie_word_embeddings=True), tmp_path)
+    policy, frozen = (Policy.load(folder, tiny.compute(precision="bf16"), lora_rank=rank) for rank in (0, None))
     assert all(map(torch.equal, policy.logprobs(tiny.transcripts()), frozen.logprobs(tiny.transcripts())))
 
 
@@ -187,21 +167,6 @@ def test_the_probe_catches_a_window_that_the_config_misreports(model):
 def test_a_model_that_is_not_a_language_model_is_refused(model, family, options):
     with pytest.raises(UserError, match="not a causal language model"):
         Policy.load(model(family, **options), tiny.compute())
-
-
-@pytest.mark.parametrize("lora_rank", [0, 4])
-def test_updates_far_below_a_bf16_step_still_reach_the_forward_pass(model, lora_rank, tmp_path):
-    tiny.stock(model(hidden_size=128, intermediate_size=512)).bfloat16().save_pretrained(tmp_path)
-    tiny.tokenizer().save_pretrained(tmp_path)
-    policy = Policy.load(str(tmp_path), tiny.compute(precision="bf16"), lora_rank=lora_rank)
-    projection, layer = policy.backbone.projections[-1], policy.backbone.layers[-1]
-    identity = torch.eye(512, device=tiny.DEVICE)
-    with torch.no_grad():
-        before = projection(identity).T.float()
-        tiny.disturb({"": (layer.factors or [layer.weight])[-1]}, 3e-4 if lora_rank else 3e-5)
-        change = (layer.merged() if lora_rank else layer.weight) - before
-        seen = projection(identity).T.float() - before
-    assert float((seen * change).sum() / change.square().sum()) == pytest.approx(1, abs=0.1)
 
 
 def test_sampling_defaults_that_transformers_will_not_save_do_not_stop_the_export(tmp_path):

@@ -201,7 +201,7 @@ def test_running_out_of_memory_lowers_the_budget_and_keeps_the_gradient(jobs, co
 
     monkeypatch.setattr(Policy, "read", cramped)
     getattr(rlhf, command)(**settings, out=tmp_path / "cramped")
-    assert "micro-batches now hold 32 tokens" in capsys.readouterr().out
+    assert "a micro-batch now holds 32 tokens" in capsys.readouterr().out
     torch.testing.assert_close(
         *(tiny.first_gradient(tmp_path / name) for name in ("roomy", "cramped")), atol=1e-5, rtol=1e-3
     )

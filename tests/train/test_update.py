@@ -6,6 +6,7 @@ import torch
 from rlhf.errors import UserError
 from rlhf.train.supervised import SupervisedLoop
 from rlhf.train.update import ParameterGroup, Term, Updater, linear_decay
+from tests.tiny import DEVICE
 
 
 def update(updater, loss):
@@ -14,7 +15,7 @@ def update(updater, loss):
 
 @pytest.mark.parametrize("loss", [lambda w: w.sum() + math.nan, lambda w: (w - w.detach()).sqrt().sum()])
 def test_a_loss_or_gradient_that_is_not_finite_never_reaches_the_weights(loss):
-    weight = torch.nn.Parameter(torch.ones(2))
+    weight = torch.nn.Parameter(torch.ones(2, device=DEVICE))
     updater = Updater([ParameterGroup("model", {"weight": weight}, 0.1)])
     for _ in range(4):
         update(updater, lambda: loss(weight))
@@ -25,7 +26,7 @@ def test_a_loss_or_gradient_that_is_not_finite_never_reaches_the_weights(loss):
 
 
 def test_a_large_critic_gradient_does_not_shrink_the_policys():
-    policy, critic = (torch.nn.Parameter(torch.ones(1)) for _ in range(2))
+    policy, critic = (torch.nn.Parameter(torch.ones(1, device=DEVICE)) for _ in range(2))
     updater = Updater(
         [ParameterGroup("model", {"weight": policy}, 0.1), ParameterGroup("critic", {"weight": critic}, 0.1)]
     )
