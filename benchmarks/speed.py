@@ -158,7 +158,8 @@ def show(name: str, result: dict, only: str | None) -> None:
             f"{r['seconds'] / result['floor_seconds']:.1f}x the floor, {r['peak_gb']:.2f} GB, "
             + (f"{r['gpu_peak_gb']:.2f} GB on the GPU, " if r["gpu_peak_gb"] else "")
             + f"{r['tokens']:,.0f} {'reply tokens' if samples else 'tokens run'}; "
-            f"first step done after {r['start_seconds']:.0f} s, whole process {r['wall_seconds']:.0f} s for {r['steps']} steps"
+            f"first step done after {r['start_seconds']:.0f} s, "
+            f"whole process {r['wall_seconds']:.0f} s for {r['steps']} steps"
             + (f"; version {r['version']}, setting {r['setting']}" if "version" in r else "")
         )
         if r["phases"]:

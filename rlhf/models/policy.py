@@ -15,6 +15,7 @@ from rlhf.data import Codec
 from rlhf.data.examples import Transcript
 from rlhf.errors import UserError
 from rlhf.kernels.attention import send
+from rlhf.kernels.logprobs import logits
 from rlhf.models.backbone import Backbone
 from rlhf.models.compute import Compute
 from rlhf.models.head import Head
@@ -127,11 +128,13 @@ def _check_language_model(probe: Probe) -> None:
     if not probe.is_causal:
         raise UserError(f"{name} is not a causal language model: its outputs depend on later tokens")
     tokens = torch.tensor([probe.sequences[0][:_HEAD_TOKENS]], device=model.device)
-    head = Head(model.get_output_embeddings(), model.config.get_text_config(), Mode(keeps_copies=False))
+    layer, states = model.get_output_embeddings(), probe.states[: tokens.shape[1]]
+    head = Head(layer, model.config.get_text_config(), Mode())
     with in_fp32(model):
-        expected, states = model(tokens).logits[0].float().log_softmax(-1), probe.states[: tokens.shape[1]]
-        if states.shape[1] != head.width or relative_error(head.logits(states, 1.0).log_softmax(-1), expected) > EXACT:
-            raise UserError(f"{name} is not supported: its logits are not a linear function of its last states")
+        expected = model(tokens).logits[0].float().log_softmax(-1)
+        ours = logits(states @ layer.weight.T, *head.scaling(1.0)) if states.shape[1] == head.width else None
+    if ours is None or relative_error(ours.log_softmax(-1), expected) > EXACT:
+        raise UserError(f"{name} is not supported: its logits are not a linear function of its last states")
 
 
 def _prepare_head(head: Head, backbone: Backbone, compute: Compute) -> None:

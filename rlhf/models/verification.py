@@ -18,6 +18,7 @@ Speedup = Callable[[ExitStack], None]
 _WINDOW = 5
 _TEXT = "The museum opens at nine, and the first tour of the day starts in the hall with the old maps of the city."
 _HALVES = (torch.bfloat16, torch.float16)
+_MOST_UPCAST = 2**22  # weights at a time
 _MOST_PLAIN_EXCESS = 5
 
 
@@ -109,6 +110,9 @@ class _Upcasting(private.DispatchMode):
             return operator(*args, **kwargs or {})
         if operator is torch.ops.aten.embedding.default:
             return operator(*args, **kwargs or {}).float()
+        if operator is torch.ops.aten.mm.default and args[1].numel() > _MOST_UPCAST:  # a vocabulary head
+            parts = args[1].chunk(-(-args[1].numel() // _MOST_UPCAST), 1)
+            return torch.cat([args[0].float() @ part.float() for part in parts], 1)
         args, kwargs = private.tree_map(_upcast, (args, kwargs or {}))
         return operator(*args, **kwargs)
 
