@@ -1,8 +1,9 @@
 """The one place where examples become token ids, within a limit on length."""
 
+import datetime
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -16,12 +17,14 @@ from rlhf.data.examples import (
     EncodedComparison,
     EncodedPrompt,
     Ids,
+    Message,
     Prompt,
     Transcript,
     Unusable,
 )
 from rlhf.data.formats import Format, TextFormat
 from rlhf.data.limits import TOO_LONG, Sides, TooLong, as_kept, fit, fit_answers, usable_pairs
+from rlhf.data.template import Template
 from rlhf.data.turns import (
     as_turns,
     is_blank,
@@ -47,6 +50,8 @@ class Codec:
     `format` says what a string prompt is: a user's turn ("chat"), text to continue ("raw"), or the
     first if the tokenizer has a chat template ("auto"). `stop_ids` are those that the model declares.
     `chat_template` is a .jinja file or a model to borrow from, and may add tokens to the tokenizer.
+    `chat_template_kwargs` reach the template, over those that the model was saved with and under a row's own.
+    A template that prints the date prints `date`, by default the day on which the codec is made.
     """
 
     def __init__(
@@ -56,8 +61,11 @@ class Codec:
         format: Format = "auto",
         stop_ids: Iterable[int] = (),
         chat_template: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        date: datetime.date | None = None,
     ) -> None:
-        self._text = TextFormat(tokenizer, format, stop_ids, chat_template)
+        date = date or datetime.date.today()
+        self._text = TextFormat(tokenizer, format, stop_ids, chat_template, chat_template_kwargs or {}, date)
         self.tokenizer = tokenizer
         self.stop_ids: frozenset[int] = self._text.stop_ids
         self.is_chat: bool = self._text.strings_are_turns
@@ -82,7 +90,7 @@ class Codec:
             if demo.prompt.content:
                 transcripts, shortened = self._transcripts(demo.prompt.content, demo.reply, max_tokens)
             else:
-                ids = self._text.tokens.opened(self._text.reply("", demo.reply, chat=False))
+                ids = self._text.tokens.opened(self._text.reply("", demo.reply, None))
                 if len(ids[:max_tokens]) < 2:
                     raise Unusable("no reply")
                 transcripts = [Transcript(ids[:max_tokens], ((1, min(len(ids), max_tokens)),))]
@@ -120,14 +128,23 @@ class Codec:
         return Encoded([ids for ids, _ in rows], {}, sum(shortened for _, shortened in rows))
 
     def reply_text(self, ids: Sequence[int]) -> str:
-        """The text of sampled ids up to the stop token, with the space that joins it to a raw prompt."""
-        return self._text.reply_text(ids)
+        """The text of sampled ids up to the stop token, with the space that joins it to a raw prompt.
+
+        Reasoning between `<think>` tags is part of it. Reasoning in a channel of its own is not.
+        """
+        return self._text.responses.text(ids)
+
+    def reply_message(self, ids: Sequence[int], prompt_ids: Sequence[int]) -> Message:
+        """The same as a message, with any reasoning apart in `reasoning_content`. The prompt may have opened it."""
+        return self._text.responses.message(ids, prompt_ids)
 
     def save(self, folder: str | Path) -> None:
         """Write the tokenizer with its template and format, from which an equal codec is made."""
         self._text.save(Path(folder))
 
-    def _transcripts(self, prompt: Content, reply: Content, max_tokens: float) -> tuple[list[Transcript], bool]:
+    def _transcripts(
+        self, prompt: Content, reply: Content, max_tokens: float, shared: Template | None = None
+    ) -> tuple[list[Transcript], bool]:
         chat = self._text.is_chat(prompt, reply)
         turns = as_turns(reply, "assistant")
         targets = [i for i in reply_positions(turns) if turns[i].get("weight") != 0 and not is_blank([turns[i]])]
@@ -136,8 +153,9 @@ class Codec:
         for index in targets:
 
             def encode(context: Content, turn: Content = turns[index : index + 1]) -> Transcript:
-                text, ids = self._text.prompt(context)
-                return Transcript.of(ids or self._text.start, self._text.reply(text, turn, chat=chat))
+                template = (shared or self._text.template_for(prompt, [turn])) if chat else None
+                text, ids = self._text.prompt(context, template)
+                return Transcript.of(ids or self._text.start, self._text.reply(text, turn, template))
 
             context = as_turns(prompt, "user") + turns[:index] if chat else prompt
             try:
@@ -154,9 +172,9 @@ class Codec:
         return transcripts, shortened
 
     def _policy_sides(self, prompt: Content, answers: Sequence[Content]) -> list[Transcript | str]:
-        chat = self._text.is_chat(prompt)
+        template = self._text.template_for(prompt, answers) if self._text.is_chat(prompt) else None
         if prompt:
-            text, ids = self._text.prompt(prompt)
+            text, ids = self._text.prompt(prompt, template)
         else:
             text = shared_opening(answers)
             ids = self._text.tokens.opened(self._text.tokens.encode([text])[0])
@@ -165,8 +183,8 @@ class Codec:
         def side(answer: Content) -> Transcript | str:
             try:
                 if isinstance(answer, str):
-                    return Transcript.of(ids or self._text.start, self._text.reply(text, answer, chat=chat))
-                transcripts, _ = self._transcripts(prompt, answer, float("inf"))
+                    return Transcript.of(ids or self._text.start, self._text.reply(text, answer, template))
+                transcripts, _ = self._transcripts(prompt, answer, float("inf"), template)
             except Unusable as reason:
                 return str(reason)
             return transcripts[0] if len(transcripts) == 1 else "the template rewrites turns of the answer"

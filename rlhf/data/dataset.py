@@ -3,20 +3,35 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from os import PathLike
 from typing import Any, cast
 
-from rlhf.data.columns import Columns, Fields, known_columns
-from rlhf.data.examples import Comparison, Content, Demonstration, Example, Pair, Preference, Prompt
-from rlhf.data.files import read_rows
+from rlhf.data.columns import PROMPT_FIELDS, Columns, Fields, known_columns, mapped_columns
+from rlhf.data.examples import (
+    MAX_ANSWERS,
+    Comparison,
+    Content,
+    Demonstration,
+    Example,
+    Pair,
+    Preference,
+    Prompt,
+    prompt_in,
+)
 from rlhf.data.layouts import EXPECTED, Kind, recognise
+from rlhf.data.leftovers import check_prompts, doubt_about_replies, leftovers
+from rlhf.data.repeats import mostly_repeat, without_repeat
+from rlhf.data.sources import joined, read_source
+from rlhf.data.tables import Table, column_name
 from rlhf.data.turns import last_prompt, shared_opening
+from rlhf.data.values import map_text
 from rlhf.errors import UserError
 
-# A comparison goes through the model in one piece, so a prompt with more answers than this gives several.
-MAX_ANSWERS = 64
+Source = str | PathLike[str]
+_RATED = {"score", "answers"}  # the fields that min_score applies to
 
 
 @dataclass(frozen=True)
@@ -30,20 +45,33 @@ class Data:
     dropped: dict[str, int]
     columns: tuple[str, ...]
     examples: list[Example] = field(repr=False)
+    passed_on: tuple[str, ...] = ()
+    """The columns that only reward functions can read."""
+    unused: tuple[str, ...] = ()
+    """The files, columns and message fields that nothing reads, each in words."""
+    doubt: str | None = None
+    """Why the replies are not trained on until the user maps a column."""
+    best: "Data | None" = field(default=None, repr=False)
+    """For rated answers, those that are fit to imitate."""
 
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the examples in order. It ignores the file's name, format and spelling."""
         digest = hashlib.sha256()
         for example in self.examples:
-            digest.update(json.dumps(to_record(example), sort_keys=True, default=str).encode())
+            digest.update(json.dumps(_record(example), sort_keys=True, default=str).encode())
         return digest.hexdigest()[:16]
+
+    def unread(self, taken: Collection[str] = ()) -> list[str]:
+        """All that a job leaves unused, if its reward functions take the columns `taken`."""
+        names = set(map(column_name, taken))
+        return [*(f"the column {name}" for name in self.passed_on if column_name(name) not in names), *self.unused]
 
     def prompts(self) -> list[Prompt]:
         if self.kind == "prompts":
             return list(cast(list[Prompt], self.examples))
         if self.kind == "demonstrations":
-            return [replace(item.prompt, content=last_prompt(item)) for item in self.demonstrations()]
+            return [replace(item.prompt, content=last_prompt(item)) for item in self.replies()]
         distinct: dict[Hashable, Prompt] = {}
         for index, pair in enumerate(self._preferences()):
             content = pair.prompt.content or shared_opening([pair.chosen, pair.rejected])
@@ -52,13 +80,23 @@ class Data:
         return list(distinct.values())
 
     def demonstrations(self) -> list[Demonstration]:
-        """From preferences, each distinct chosen answer once."""
-        if self.kind == "demonstrations":
-            return list(cast(list[Demonstration], self.examples))
+        """The replies to imitate."""
+        self._check_doubt()
+        return self.replies()
+
+    def replies(self) -> list[Demonstration]:
+        """The same for scoring, where it does not matter if some are bad."""
+        return list(cast(list[Demonstration], self.as_demonstrations().examples))
+
+    def as_demonstrations(self) -> "Data":
+        """From rated answers the best, and from pairs each distinct chosen answer once. `dropped` follows suit."""
         if self.kind == "prompts":
             raise self._wrong_kind("demonstrations", "completion=COLUMN")
+        if self.kind == "demonstrations" or self.best:
+            return self.best or self
         distinct = {(_key(pair.prompt.content), _key(pair.chosen)): pair for pair in self._preferences()}
-        return [Demonstration(pair.prompt, pair.chosen) for pair in distinct.values()]
+        examples: list[Example] = [Demonstration(pair.prompt, pair.chosen) for pair in distinct.values()]
+        return replace(self, kind="demonstrations", examples=examples)
 
     def comparisons(self) -> list[Comparison]:
         """Pairs grouped by prompt. A repeated pair is one more vote, and is kept."""
@@ -66,7 +104,12 @@ class Data:
         for pair in self._preferences():
             key = _key(pair.prompt.content) or frozenset((_key(pair.chosen), _key(pair.rejected)))
             groups.setdefault(key, []).append(pair)
+        self._check_doubt()
         return [comparison for group in groups.values() for comparison in _compare(group)]
+
+    def _check_doubt(self) -> None:
+        if self.doubt:
+            raise UserError(self.doubt)
 
     def _preferences(self) -> list[Preference]:
         if self.kind != "preferences":
@@ -75,59 +118,118 @@ class Data:
 
     def _wrong_kind(self, wanted: Kind, mapping: str) -> UserError:
         return UserError(
-            f"{self.source} holds {self.kind}, not {wanted}. Its columns are: {', '.join(self.columns)}. "
+            f"{self.source} holds {self.kind}, not {wanted}. It was read as {self.layout}. "
+            f"Its columns are: {', '.join(self.columns)}. "
             f"Expected {EXPECTED[wanted]}. Other names need a column mapping, such as {mapping}."
         )
 
 
-def load(source: str, *, columns: Mapping[str, str] | None = None, split: str | None = None) -> Data:
-    """Read a local file, a saved `datasets` folder or a Hub data set (`name` or `name:subset`).
+def load(
+    source: Source | Sequence[Source], *, columns: Mapping[str, str] | None = None, split: str | None = None
+) -> Data:
+    """Read a local file, a folder or a Hub data set (`name` or `name:subset`), or several of them in turn.
 
-    `columns` maps our fields to the user's columns, and `a_wins`, `b_wins` and `tie` to winner labels.
+    `columns` maps our fields to the user's columns, and says what their labels mean.
     """
-    source = str(source)
-    rows = read_rows(source, split, known_columns(columns or {}))
-    filled = [row for row in rows if any(value not in (None, "") for value in row.values.values())]
+    names = [str(source)] if isinstance(source, str | PathLike) else list(map(str, source))
+    if not names:
+        raise UserError("data names no file.")
+    mapping = columns or {}
+    tables = joined([table for name in names for table in read_source(name, split, known_columns(mapping))])
+    found = dict.fromkeys(name for table in tables for name in table.headers)
+    for wanted, name in mapped_columns(mapping).items():
+        if found and name not in found:
+            raise UserError(
+                f"{', '.join(names)}: there is no column {mapping[wanted]!r} to read {wanted} from. "
+                f"Its columns are: {', '.join(found)}."
+            )
+    if "min_score" in mapping and all(_RATED.isdisjoint(Columns(table, mapping).names) for table in tables):
+        raise UserError(f"{', '.join(names)}: min_score needs a column of ratings. Map score=COLUMN too.")
+    return _together(", ".join(names), [_interpret(table, mapping) for table in tables])
+
+
+def _interpret(table: Table, mapping: Mapping[str, str]) -> Data:
+    filled = [row for row in table.rows if any(value not in (None, "") for value in row.values.values())]
     if not filled:
-        raise UserError(f"{source} has no rows.")
-    names = Columns(source, list(dict.fromkeys(name for row in filled for name in row.values)), columns or {})
-    layout = recognise(names, filled)
-    examples: list[Example] = []
-    dropped = Counter({"empty row": len(rows) - len(filled)})
-    for example in layout.parse([Fields(row, names) for row in filled]):
-        if isinstance(example, str):
-            dropped[example] += 1
+        raise UserError(f"{table.source} has no rows.")
+    columns = Columns(replace(table, rows=filled), mapping)
+    layout, rows = recognise(columns), [Fields(row, columns) for row in filled]
+
+    def parsed(kind: Kind, results: Iterable[Example | str]) -> Data:
+        name, dropped = layout.name, Counter({"empty row": len(table.rows) - len(filled)})
+        examples = _usable(results, dropped)
+        if mostly_repeat(examples):
+            name, examples = f"{name}, repeating the prompt", _usable(map(without_repeat, examples), dropped)
+        return Data(table.source, kind, name, len(table.rows), dict(+dropped), columns.found, examples)
+
+    data = parsed(layout.kind, layout.parse(rows))
+    best = parsed("demonstrations", layout.parse_best(rows)) if layout.parse_best else None
+    if best and best.examples and not data.examples:
+        data, best = best, None
+    if not data.examples:
+        reasons = ", ".join(f"{reason}: {count}" for reason, count in data.dropped.items())
+        raise UserError(f"{table.source} has no usable rows ({reasons}).")
+    if not any(prompt_in(example).content for example in data.examples):
+        layout = replace(layout, fields=tuple(set(layout.fields) - set(PROMPT_FIELDS)))
+    left, offered = leftovers(columns, layout), prompt_in(data.examples[0]).columns
+    passed_on = tuple(table.headers[name] for name in left if name in offered)
+    unused = (
+        *(f"the column {table.headers[name] or name}" for name in left if name not in offered),
+        *(f"the message field {name}" for name in sorted(columns.messages.unused)),
+        *table.unused,
+    )
+    account: dict[str, Any] = {"passed_on": passed_on, "unused": unused, "doubt": doubt_about_replies(columns, layout)}
+    check_prompts(columns, layout, data.examples)
+    return replace(data, best=best and replace(best, **account), **account)
+
+
+def _usable(results: Iterable[Example | str], dropped: Counter[str]) -> list[Example]:
+    examples = []
+    for result in results:
+        if isinstance(result, str):
+            dropped[result] += 1
         else:
-            examples.append(example)
-    if not examples:
-        reasons = ", ".join(f"{reason}: {count}" for reason, count in (+dropped).items())
-        raise UserError(f"{source} has no usable rows ({reasons}).")
-    if all(map(_repeats_its_prompt, examples)):
-        examples = [_without_repeat(cast(Preference, pair)) for pair in examples]
-    return Data(source, layout.kind, layout.name, len(rows), dict(+dropped), names.found, examples)
+            examples.append(result)
+    return examples
+
+
+def _together(source: str, parts: list[Data]) -> Data:
+    """Data of several kinds is of the kind that all of it can serve as."""
+    if len(parts) == 1:
+        return replace(parts[0], source=source, best=parts[0].best and replace(parts[0].best, source=source))
+    kinds = {part.kind for part in parts}
+    if "prompts" in kinds:
+        parts = [replace(part, kind="prompts", examples=list(part.prompts()), best=None) for part in parts]
+    elif "demonstrations" in kinds:
+        parts = [part.as_demonstrations() for part in parts]
+    rated = any(part.best for part in parts)
+    return Data(
+        source=source,
+        kind=parts[0].kind,
+        layout="; ".join(f"{part.layout} ({part.source})" for part in parts),
+        rows=sum(part.rows for part in parts),
+        dropped=dict(sum((Counter(part.dropped) for part in parts), Counter())),
+        columns=tuple(dict.fromkeys(name for part in parts for name in part.columns)),
+        examples=[example for part in parts for example in part.examples],
+        passed_on=tuple(dict.fromkeys(name for part in parts for name in part.passed_on)),
+        unused=tuple(dict.fromkeys(name for part in parts for name in part.unused)),
+        doubt=next((part.doubt for part in parts if part.doubt), None),
+        best=_together(source, [part.as_demonstrations() for part in parts]) if rated else None,
+    )
 
 
 def to_record(example: Example) -> dict[str, Any]:
-    """An example as a row that `load` would read."""
+    """An example as a row that `load` would read. Half an emoji in another column is spelled out, as UTF-8 has none."""
+    return map_text(_record(example), lambda text: text.encode(errors="backslashreplace").decode())
+
+
+def _record(example: Example) -> dict[str, Any]:
     if isinstance(example, Prompt):
-        return {"prompt": example.content, **example.columns}
+        return {"prompt": example.content, **{key: v for key, v in example.columns.items() if key == column_name(key)}}
     if isinstance(example, Demonstration):
-        return to_record(example.prompt) | {"completion": example.reply}
+        return _record(example.prompt) | {"completion": example.reply}
     margin = {"margin": example.margin} if example.margin else {}
-    return to_record(example.prompt) | {"chosen": example.chosen, "rejected": example.rejected} | margin
-
-
-def _repeats_its_prompt(example: Example) -> bool:
-    """Asked of the whole file, since a single reply to "Hello" may well begin with "Hello"."""
-    if not isinstance(example, Preference) or not isinstance(prompt := example.prompt.content, str):
-        return False
-    sides = (example.chosen, example.rejected)
-    return bool(prompt) and all(isinstance(s, str) and s.startswith(prompt) and s != prompt for s in sides)
-
-
-def _without_repeat(pair: Preference) -> Preference:
-    length = len(pair.prompt.content)
-    return replace(pair, chosen=pair.chosen[length:], rejected=pair.rejected[length:])
+    return _record(example.prompt) | {"chosen": example.chosen, "rejected": example.rejected} | margin
 
 
 def _key(content: Content) -> Hashable:

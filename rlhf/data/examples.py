@@ -10,6 +10,8 @@ Content = str | list[Message]
 
 Ids = tuple[int, ...]
 T = TypeVar("T")
+MAX_ANSWERS = 64
+"""A comparison goes through the model in one piece, so a prompt with more answers than this gives several."""
 
 
 def shared_length(first: Sequence[T], second: Sequence[T]) -> int:
@@ -47,6 +49,10 @@ class Preference:
 
 
 Example = Preference | Demonstration | Prompt
+
+
+def prompt_in(example: Example) -> Prompt:
+    return example if isinstance(example, Prompt) else example.prompt
 
 
 @dataclass(frozen=True, slots=True)

@@ -37,6 +37,9 @@ class Inspection:
     kind: str
     layout: str
     columns: tuple[str, ...]
+    passed_on: tuple[str, ...]
+    """The columns that only reward functions can read."""
+    unused: tuple[str, ...]
     rows: int
     kept: int
     dropped: dict[str, int]
@@ -46,6 +49,8 @@ class Inspection:
     longer_wins: float | None
     """The share of pairs whose chosen answer is the longer, equal lengths counting as half."""
     examples: list[dict[str, Any]]
+    best: dict[str, int] | None = None
+    """Of rated answers, how many SFT keeps, and how many it leaves out for each reason."""
     rendered: dict[str, list[Piece]] = field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:
@@ -72,10 +77,16 @@ class Inspection:
         yield "Data", self.source
         yield "Layout", f"{self.kind}: {self.layout}"
         yield "Columns", ", ".join(self.columns)
+        if self.passed_on:
+            yield "Only for rewards", ", ".join(self.passed_on)
+        if self.unused:
+            yield "Unused", ", ".join(self.unused)
         yield "Rows read", f"{self.rows:,}"
         yield f"{unit} kept", f"{self.kept:,}" + (f", {self.shortened:,} shortened" if self.shortened else "")
         for reason, count in self.dropped.items():
             yield "Dropped", f"{count:,}: {reason}"
+        if self.best:
+            yield "Answers in SFT", ", ".join(f"{count:,} {fate}" for fate, count in self.best.items())
         if self.lengths:
             yield self.length_unit.capitalize(), ", ".join(f"{k} {n:,}" for k, n in self.lengths.items())
         if self.longer_wins is not None:
@@ -103,6 +114,9 @@ def inspect(data: Data, codec: Codec | None, max_tokens: int) -> Inspection:
         kind=data.kind,
         layout=data.layout,
         columns=data.columns,
+        passed_on=data.passed_on,
+        unused=data.unused,
+        best={"kept": len(data.best.examples), **data.best.dropped} if data.best else None,
         rows=data.rows,
         kept=len(data.examples) - sum(view.encoded.dropped.values()),
         dropped=dict(Counter(data.dropped) + Counter(view.encoded.dropped)),

@@ -4,19 +4,15 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
-from rlhf.data.columns import (
-    ANSWER_FIELDS,
-    CONVERSATION_COLUMNS,
-    Columns,
-    Fields,
-)
+from rlhf.data.columns import ANSWER_FIELDS, CONVERSATION_COLUMNS, PROMPT_FIELDS, Columns, Fields
 from rlhf.data.examples import Example
-from rlhf.data.files import Row
-from rlhf.data.ratings import parse_rated_lists, parse_rated_rows
+from rlhf.data.ratings import Rated, best, pairs, rated_lists, rated_rows
 from rlhf.data.rows import (
     attempt,
+    heeding,
     parse_completion,
     parse_conversation,
     parse_duel,
@@ -26,6 +22,8 @@ from rlhf.data.rows import (
 )
 
 Kind = Literal["preferences", "demonstrations", "prompts"]
+Parser = Callable[[Sequence[Fields]], Iterator[Example | str]]
+"""Gives the examples of the rows, and for each that cannot be used, the reason."""
 EXPECTED = {
     "preferences": "chosen and rejected; answer_a, answer_b and winner; or answers and scores",
     "demonstrations": "prompt and completion; instruction and output; messages; or text",
@@ -36,15 +34,18 @@ _OBJECTS = re.compile(r"\s*\[\s*\{")
 
 @dataclass(frozen=True, slots=True)
 class Layout:
-    """`parse` gives the examples of the rows, and for each that cannot be used, the reason."""
-
     name: str
     kind: Kind
-    parse: Callable[[Sequence[Fields]], Iterator[Example | str]]
+    fields: tuple[str, ...]
+    """Those that `parse` reads."""
+    parse: Parser
+    parse_best: Parser | None = None
+    """For rated answers, those that are fit to imitate."""
 
 
-def recognise(columns: Columns, rows: Sequence[Row]) -> Layout:
+def recognise(columns: Columns) -> Layout:
     """The layout that the user's mapping points to, or else the richest that the columns allow."""
+    rows, asked = columns.table.rows, columns.mapped.keys()
 
     def has(*fields: str) -> bool:
         return all(field in columns for field in fields)
@@ -61,35 +62,65 @@ def recognise(columns: Columns, rows: Sequence[Row]) -> Layout:
 
     def has_replies() -> bool:
         contents = (Fields(row, columns).content("prompt") for row in rows)
-        ends = [turns[-1]["role"] for turns in contents if isinstance(turns, list) and turns]
-        return "assistant" in ends
+        return any(isinstance(turns, list) and turns and turns[-1]["role"] == "assistant" for turns in contents)
 
-    asked = columns.mapped.keys()
     if not asked & {"completion", "text"} or asked & set(ANSWER_FIELDS):
         if has("chosen", "rejected") and not asked & {"answer_a", "answers", "ranked"}:
-            return Layout("chosen and rejected", "preferences", _each(parse_pair))
+            return _by_row("chosen and rejected", "preferences", ("chosen", "rejected", "margin"), parse_pair)
         if has("answer_a", "answer_b", "winner") and not asked & {"answers", "ranked"}:
-            return Layout("two answers and a winner", "preferences", _each(parse_duel))
+            fields = ("answer_a", "answer_b", "winner", "margin")
+            return _by_row("two answers and a winner", "preferences", fields, parse_duel)
         if has("prompt", "ranked") or (has("prompt", "answers") and lists_candidates()):
-            return Layout("several answers a row", "preferences", parse_rated_lists)
+            order = ("ranked",) if has("ranked") else ("answers", "scores" if has("scores") else "ranks")
+            return _rated("several answers a row", order, rated_lists, columns)
         for together in (("chosen", "rejected"), ("answer_a", "answer_b", "winner")):
             found = [field for field in together if has(field) and field in {"chosen", "rejected", *asked}]
             if found:
                 missing = " and ".join(field for field in together if not has(field))
                 raise columns.error(f"found {found[0]} but no {missing}. Map it with field=column.")
     if has("prompt", "completion") and "text" not in asked:
-        if asked & {"score", "rank"} or ((has("score") or has("rank")) and most_prompts_repeat()):
-            return Layout("one rated answer a row", "preferences", parse_rated_rows)
-        return Layout("prompt and completion", "demonstrations", _each(parse_completion))
+        by = "rank" if "rank" in asked or not has("score") else "score"
+        if has(by) and "min_score" not in asked and (by in asked or most_prompts_repeat()):
+            return _rated("one rated answer a row", ("completion", by), partial(rated_rows, by=by), columns)
+        return _demonstrations("prompt and completion", ("completion", "reasoning"), parse_completion, columns)
     if has("prompt") and "text" not in asked:
         if columns.names["prompt"] in CONVERSATION_COLUMNS and has_replies():
-            return Layout("conversations", "demonstrations", _each(parse_conversation))
-        return Layout("prompts", "prompts", _each(parse_prompt))
+            return _demonstrations("conversations", (), parse_conversation, columns)
+        return _by_row("prompts", "prompts", (), parse_prompt)
     if has("text"):
-        return Layout("plain text", "demonstrations", _each(parse_plain_text))
+        return _demonstrations("plain text", ("text",), parse_plain_text, columns)
     expected = "; ".join(EXPECTED.values())
     raise columns.error(f"no known layout. Expected {expected}. Map other names with field=column.")
 
 
-def _each(parse: Callable[[Fields], Example]) -> Callable[[Sequence[Fields]], Iterator[Example | str]]:
-    return lambda rows: (attempt(parse, row) for row in rows)
+def unknown_label(columns: Columns) -> str | None:
+    """A value of the `label` field that says neither good nor bad."""
+    name = columns.names["label"]
+    for row in {str(row.values[name]): row for row in columns.filled(name)}.values():
+        value = columns.value(row, name)
+        if isinstance(value, list | dict) or Fields(row, columns).meaning("label", columns.labels) is None:
+            return f"{value!r:.40}"
+    return None
+
+
+def _by_row(name: str, kind: Kind, fields: tuple[str, ...], parse: Callable[[Fields], Example]) -> Layout:
+    return Layout(name, kind, (*PROMPT_FIELDS, *fields), lambda rows: (attempt(parse, row) for row in rows))
+
+
+def _demonstrations(name: str, fields: tuple[str, ...], parse: Callable[[Fields], Example], columns: Columns) -> Layout:
+    # Beside plain text, a label is more often the text's class than a verdict on it.
+    labelled = "label" in (columns.mapped if "text" in fields else columns.names)
+    if labelled and any(columns.filled(columns.names["label"])) and not unknown_label(columns):
+        fields += ("label",)
+    if columns.min_score is not None and "score" in columns:
+        fields += ("score",)
+    return _by_row(name, "demonstrations", fields, partial(heeding, fields, parse))
+
+
+def _rated(
+    name: str, fields: tuple[str, ...], group: Callable[[Sequence[Fields]], list[list[Rated]]], columns: Columns
+) -> Layout:
+    fields = (*PROMPT_FIELDS, *fields, "margin")
+    return Layout(
+        name, "preferences", fields, lambda rows: pairs(group(rows)), lambda rows: best(group(rows), columns.min_score)
+    )

@@ -1,84 +1,107 @@
-"""Several rated or ranked answers to a prompt become every pair of them that has a winner."""
+"""Rated or ranked answers to a prompt become pairs, and the best of them demonstrations."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 from typing import Any
 
-from rlhf.data.columns import (
-    Fields,
-    parse_content,
-    parse_list,
-    parse_number,
-)
-from rlhf.data.examples import Content, Example
-from rlhf.data.files import column_name
-from rlhf.data.rows import CONTEXT_FIELDS, attempt, preference
+from rlhf.data.columns import PROMPT_FIELDS, Fields
+from rlhf.data.examples import MAX_ANSWERS, Content, Example
+from rlhf.data.rows import attempt, demonstration, preference
+from rlhf.data.tables import column_name
+from rlhf.data.values import parse_list, parse_number
+
+_GROUP = 16  # answers that are paired with each other, where a prompt has more than MAX_ANSWERS
 
 
 @dataclass(frozen=True, slots=True)
 class Rated:
     """One answer and its score, higher being better."""
 
+    row: Fields
     answer: Content
     score: float | None
 
 
-def parse_rated_lists(rows: Sequence[Fields]) -> Iterator[Example | str]:
-    for row in rows:
-        yield from _all_pairs(row, _read_rated_list(row))
+def rated_lists(rows: Sequence[Fields]) -> list[list[Rated]]:
+    """The answers to each prompt, from a row that holds them all."""
+    return [[Rated(row, *each) for each in _read_list(row)] for row in rows]
 
 
-def _read_rated_list(row: Fields) -> list[Rated]:
+def _read_list(row: Fields) -> list[tuple[Content, float | None]]:
     field = "ranked" if "ranked" in row.columns else "answers"
     if not row.has(field):
         return []
-    if field == "ranked":
-        return row.read(field, lambda value: [_rated(a, -n) for n, a in enumerate(parse_list(value))])
-    for by, sign in (("scores", 1), ("ranks", -1)):
-        if by in row.columns:
-            answers = row.read(field, lambda value: list(map(parse_content, parse_list(value))))
-            numbers = row.read(by, lambda value: list(map(parse_number, parse_list(value))))
-            if len(numbers) != len(answers):
-                raise row.error(by, f"{len(numbers)} values for {len(answers)} answers")
-            return [Rated(a, n and sign * n) for a, n in zip(answers, numbers, strict=True)]
-    return row.read(field, lambda value: list(map(_rated_object, parse_list(value))))
+    by = next((by for by in ("ranked", "scores", "ranks") if by in row.columns), None)
+    if by is None:
+        return row.read(field, lambda value: [_read_object(row, item) for item in parse_list(value)])
+    answers = row.read(field, lambda value: list(map(row.columns.messages.content, parse_list(value))))
+    if by == "ranked":
+        return [(answer, -position) for position, answer in enumerate(answers)]
+    numbers = row.read(by, lambda value: list(map(parse_number, parse_list(value))))
+    if len(numbers) != len(answers):
+        raise row.error(by, f"{len(numbers)} values for {len(answers)} answers")
+    return [(answer, -n if n and by == "ranks" else n) for answer, n in zip(answers, numbers, strict=True)]
 
 
-def _rated(answer: Any, score: float | None) -> Rated:
-    return Rated(parse_content(answer), score)
-
-
-def _rated_object(value: Any) -> Rated:
+def _read_object(row: Fields, value: Any) -> tuple[Content, float | None]:
     item = {column_name(key): part for key, part in value.items()} if isinstance(value, dict) else {}
-    texts = [item[key] for key in ("response", "answer", "completion", "text", "content") if key in item]
-    for key in ("score", "rating", "reward", "overall_score", "rank"):
-        if texts and key in item:
-            number = parse_number(item[key])
-            return _rated(texts[0], -number if number and key == "rank" else number)
-    raise ValueError("the answers have no order. Map scores or ranks, or map ranked if the best comes first")
+    text = next((key for key in ("response", "answer", "completion", "text", "content") if key in item), None)
+    by = next((key for key in ("score", "rating", "reward", "overall_score", "rank") if key in item), None)
+    if not text or not by:
+        raise ValueError("the answers have no order. Map scores or ranks, or map ranked if the best comes first")
+    answer, number = row.columns.messages.content(item.pop(text)), parse_number(item.pop(by))
+    row.columns.messages.note(item)
+    return answer, -number if number and by == "rank" else number
 
 
-def parse_rated_rows(rows: Sequence[Fields]) -> Iterator[Example | str]:
-    groups: dict[str, tuple[Fields, list[Rated]]] = {}
+def rated_rows(rows: Sequence[Fields], by: str) -> list[list[Rated]]:
+    """The answers to each prompt, from a row for each answer with its "score" or "rank"."""
+    groups: dict[str, list[Rated]] = {}
     for row in rows:
-        by_rank = "rank" in row.columns.mapped or "score" not in row.columns
-        number = row.read("rank" if by_rank else "score", parse_number)
-        key = str([row.content("prompt"), *(row.read(field, str) for field in CONTEXT_FIELDS if row.has(field))])
-        rated = Rated(row.content("completion"), -number if number and by_rank else number)
-        groups.setdefault(key, (row, []))[1].append(rated)
-    for row, answers in groups.values():
-        yield from _all_pairs(row, answers)
+        number = row.read(by, parse_number)
+        context = (row.read(field, str) for field in PROMPT_FIELDS[1:] if row.has(field))
+        rated = Rated(row, row.content("completion"), -number if number and by == "rank" else number)
+        groups.setdefault(str([row.content("prompt"), *context]), []).append(rated)
+    return list(groups.values())
 
 
-def _all_pairs(row: Fields, answers: list[Rated]) -> Iterator[Example | str]:
-    if len(answers) < 2:
-        yield "fewer than two answers"
-    for first, second in combinations(answers, 2):
-        if first.score is None or second.score is None:
-            yield "no score given"
-        elif first.score == second.score:
-            yield "tie"
-        else:
-            better, worse = (first, second) if first.score > second.score else (second, first)
-            yield attempt(preference, row, better.answer, worse.answer)
+def pairs(prompts: list[list[Rated]]) -> Iterator[Example | str]:
+    """Every pair that has a winner, and for each of the others the reason."""
+    for answers in prompts:
+        if len(answers) < 2:
+            yield "fewer than two answers"
+        for first, second in (pair for group in _groups(answers) for pair in combinations(group, 2)):
+            if first.score is None or second.score is None:
+                yield "no score given"
+            elif first.score == second.score:
+                yield "tie"
+            else:
+                better, worse = (first, second) if first.score > second.score else (second, first)
+                yield attempt(preference, answers[0].row, better.answer, worse.answer)
+
+
+def _groups(answers: list[Rated]) -> list[list[Rated]]:
+    """Pairs grow with the square of the answers, so many are dealt into small groups that each span the scores."""
+    if len(answers) <= MAX_ANSWERS:
+        return [answers]
+    ordered, count = sorted(answers, key=lambda each: each.score or 0), math.ceil(len(answers) / _GROUP)
+    return [ordered[start::count] for start in range(count)]
+
+
+def best(prompts: list[list[Rated]], min_score: float | None) -> Iterator[Example | str]:
+    """The answers that reach `min_score`. Without one, each prompt's best, if in the upper half of the scale."""
+    scores = [each.score for answers in prompts for each in answers if each.score is not None]
+    middle = (min(scores, default=0) + max(scores, default=0)) / 2
+    for answers in prompts:
+        top = max((each.score for each in answers if each.score is not None), default=0)
+        for each in answers:
+            if each.score is None:
+                yield "no score given"
+            elif min_score is not None and each.score < min_score:
+                yield "rated below min_score"
+            elif min_score is None and each.score < max(top, middle):
+                yield "not the best answer" if each.score < top else "rated in the lower half of the scale"
+            else:
+                yield attempt(demonstration, each.row, each.answer)

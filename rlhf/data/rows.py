@@ -3,18 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from rlhf.data.columns import (
-    ANSWER_FIELDS,
-    Fields,
-    label_name,
-    parse_content,
-    parse_list,
-    parse_number,
-)
+from rlhf.data.columns import ANSWER_FIELDS, CONTEXT_FIELDS, Fields
 from rlhf.data.examples import Content, Demonstration, Example, Message, Preference, Prompt, Unusable
-from rlhf.data.turns import as_reply, as_turns, is_blank, parse_functions, parse_text, reply_positions
-
-CONTEXT_FIELDS = ("input", "system", "history", "tools")
+from rlhf.data.messages import parse_functions, parse_template_kwargs
+from rlhf.data.turns import as_reply, as_turns, is_blank, reply_positions, text_of
+from rlhf.data.values import parse_list, parse_number, parse_text
 
 
 def attempt(parse: Callable[..., Example], *arguments: Any) -> Example | str:
@@ -28,7 +21,7 @@ def _prompt(row: Fields) -> Content:
     """The prompt column with the columns that extend it. Empty only in data that has no prompts."""
     if "prompt" not in row.columns:
         return ""
-    prompt = row.content("prompt")
+    prompt = given = row.content("prompt")
     if isinstance(prompt, str):
         extension = row.read("input", parse_text) if row.has("input") else ""
         # Some data sets keep the parts beside the finished prompt. Alpaca's instruction never holds its input.
@@ -39,18 +32,28 @@ def _prompt(row: Fields) -> Content:
             prompt = as_turns(prompt, "user")
     elif prompt and prompt[-1]["role"] == "assistant" and is_blank(prompt[-1:]):
         prompt = prompt[:-1]  # a transcript that ends with the cue "Assistant:"
+    if not isinstance(given, str) and "input" in row.columns.mapped and row.has("input"):
+        prompt = _extended(as_turns(prompt, "user"), row.read("input", parse_text))
     if is_blank(prompt):
         raise Unusable("empty prompt")
-    return row.read("history", _history) + as_turns(prompt, "user") if row.has("history") else prompt
+    if row.has("history"):
+        return row.read("history", lambda value: _history(row, value)) + as_turns(prompt, "user")
+    return prompt
 
 
-def _history(value: Any) -> list[Message]:
+def _extended(turns: list[Message], extension: str) -> list[Message]:
+    """With the text at the end of the first user turn, unless the conversation holds it already."""
+    first = next((turn for turn in turns if turn["role"] == "user" and extension not in text_of(turns)), None)
+    return [turn | {"content": f"{turn['content']}\n\n{extension}"} if turn is first else turn for turn in turns]
+
+
+def _history(row: Fields, value: Any) -> list[Message]:
     turns: list[Message] = []
     for item in parse_list(value):
         if isinstance(item, list) and len(item) == 2:
             turns += as_turns(parse_text(item[0]), "user") + as_turns(parse_text(item[1]), "assistant")
         else:
-            turns += as_turns(parse_content(item), "user")
+            turns += as_turns(row.columns.messages.content(item), "user")
     return turns
 
 
@@ -65,6 +68,10 @@ def _finish(row: Fields, content: Content, *consumed: str) -> Prompt:
     if content and tools:
         first, *rest = as_turns(content, "user")
         content = [first | {"tools": tools}, *rest]
+    if content and "chat_template_kwargs" in row.columns.names:
+        first, *rest = content = as_turns(content, "user")
+        if row.has("chat_template_kwargs") and (kwargs := row.read("chat_template_kwargs", parse_template_kwargs)):
+            content = [first | {"chat_template_kwargs": kwargs}, *rest]
     if content and is_blank(content):
         raise Unusable("empty prompt")
     if isinstance(content, list) and content[-1]["role"] == "assistant":
@@ -87,7 +94,9 @@ def _separate(row: Fields, answers: list[Content]) -> tuple[Content, list[Conten
     context = as_turns(prompt, "user") if prompt else []
     if all(side[0]["role"] == "assistant" for side in sides):
         return context or "", [as_reply(side) for side in sides]
-    system = [turn for turn in context[:1] if turn["role"] == "system"]
+    # With no prompt of its own, a bare reply answers the other side's conversation.
+    context = context or next(side[:-1] for side in sides if side[0]["role"] != "assistant")
+    system = [turn for turn in context[:1] if turn["role"] == "system" and prompt]
     missing = {"assistant": context, "user": system}
     sides = [missing.get(side[0]["role"], []) + side for side in sides]
     for end in reversed(reply_positions(sides[0])):
@@ -114,23 +123,40 @@ def parse_pair(row: Fields) -> Preference:
 
 def parse_duel(row: Fields) -> Preference:
     first, second = row.content("answer_a"), row.content("answer_b")
-    label = row.read("winner", label_name)
-    if not label:
-        raise Unusable("no winner given")
-    if label not in row.columns.winners:
+    outcome = row.meaning("winner", row.columns.winners)
+    if outcome is None:
         value = row.read("winner", parse_text)
         raise row.error("winner", f"say what {value!r:.40} means by mapping a_wins, b_wins or tie to it")
-    if row.columns.winners[label] == "tie":
-        raise Unusable("tie")
-    return preference(row, *((first, second) if row.columns.winners[label] == "a_wins" else (second, first)))
+    if outcome in ("", "tie"):
+        raise Unusable(outcome or "no winner given")
+    return preference(row, *((first, second) if outcome == "a_wins" else (second, first)))
+
+
+def heeding(fields: tuple[str, ...], parse: Callable[[Fields], Example], row: Fields) -> Example:
+    """The row's example, unless its label or its score, as far as they are among `fields`, speaks against it."""
+    if "label" in fields:
+        if not row.has("label") or not (label := row.meaning("label", row.columns.labels)):
+            raise Unusable("no label given")
+        if label == "bad":
+            raise Unusable("labelled undesirable")
+    if "score" in fields and row.columns.min_score is not None:
+        if not row.has("score") or (score := row.read("score", parse_number)) is None:
+            raise Unusable("no score given")
+        if score < row.columns.min_score:
+            raise Unusable("rated below min_score")
+    return parse(row)
+
+
+def demonstration(row: Fields, reply: Content) -> Demonstration:
+    prompt, (reply,) = _separate(row, [reply])
+    if row.has("reasoning"):
+        *earlier, last = as_turns(reply, "assistant")
+        reply = [*earlier, last | {"reasoning_content": row.read("reasoning", parse_text)}]
+    return Demonstration(_finish(row, prompt), reply)
 
 
 def parse_completion(row: Fields) -> Demonstration:
-    # In unpaired preference data, half of the completions show what not to say.
-    if str(row.row.values.get("label")).strip().lower() == "false":
-        raise Unusable("labelled undesirable")
-    prompt, (reply,) = _separate(row, [row.content("completion")])
-    return Demonstration(_finish(row, prompt), reply)
+    return demonstration(row, row.content("completion"))
 
 
 def parse_conversation(row: Fields) -> Demonstration:

@@ -6,6 +6,8 @@ from typing import Any
 from rlhf.data.examples import Ids
 
 _CONTEXT_CHARACTERS = 32
+BREAK = "\ufdd0"
+"""No token spans this mark, and it has no id. Unicode reserves the character for a program's own use."""
 
 
 class Tokens:
@@ -14,6 +16,7 @@ class Tokens:
         # One shared object for each id makes a stored token cost 8 bytes instead of 40.
         self._shared = list(range(max(tokenizer.get_vocab().values()) + 1))
         self._backend = getattr(tokenizer, "backend_tokenizer", None)
+        self.added = frozenset(tokenizer.get_added_vocab().values())
         (self._letter,) = self.encode(["a"])
         marked = tuple(tokenizer("a")["input_ids"])
         start = marked.index(self._letter[0])
@@ -22,6 +25,14 @@ class Tokens:
 
     def encode(self, texts: Sequence[str]) -> list[Ids]:
         """Ids with no special tokens added."""
+        pieces = [text.split(BREAK) for text in texts]
+        rows = self._encode([first for first, *_ in pieces])
+        for index, parts in enumerate(pieces):
+            if len(parts) > 1:
+                rows[index] += tuple(token for part in parts[1:] for token in self.continuation("\n", part))
+        return rows
+
+    def _encode(self, texts: Sequence[str]) -> list[Ids]:
         if not texts:
             return []
         if self._backend is None or self._backend.truncation or self._backend.padding:

@@ -1,95 +1,14 @@
-"""Conversations: the dialects that they are written in, and where they divide into prompt and reply.
+"""Conversations, and where they divide into prompt, reasoning and reply."""
 
-A conversation's tool definitions travel under the key `tools` of its first turn.
-"""
-
-import json
 import re
 from collections.abc import Sequence
-from typing import Any
 
 from rlhf.data.examples import Content, Demonstration, Message, shared_length
 
-_ROLES = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human", "prompter"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "function_call"), "assistant"),
-    **dict.fromkeys(("tool", "observation", "function", "function_response", "ipython"), "tool"),
-}
-_EXTRAS = ("name", "tool_call_id", "reasoning_content", "thinking", "weight")
-_SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
-
-
-def parse_text(value: Any) -> str:
-    """Text from a value that a file may have typed as something else. Raises ValueError."""
-    if isinstance(value, str):
-        if not value.isascii():
-            value.encode()  # half an emoji, which JSON allows, would crash the tokenizer much later
-        return value
-    if value is None or value != value:  # pandas writes NaN for an empty cell
-        return ""
-    if isinstance(value, list | dict | bytes):
-        raise ValueError(f"expected text, found {value!r:.60}")
-    return str(value)
-
-
-def parse_turn(value: Any) -> Message:
-    """One OpenAI or ShareGPT message. Raises ValueError."""
-    if not isinstance(value, dict):
-        raise ValueError(f"expected a message with a role and content, found {value!r:.60}")
-    value = {key.strip().lower(): item for key, item in value.items()}
-    speaker = str(value.get("role") or value.get("from")).strip().lower()
-    if speaker not in _ROLES:
-        raise ValueError(f"expected the role system, user, assistant or tool in {value!r:.80}")
-    if not value.keys() & {"content", "value", "tool_calls"}:
-        raise ValueError(f"expected content in the message {value!r:.60}")
-    content, calls = value.get("content", value.get("value")), value.get("tool_calls")
-    if isinstance(content, list):
-        if not all(isinstance(part, dict) and part.get("type") == "text" for part in content):
-            raise ValueError("only text is supported, but a message has a part of another type")
-        content = "".join(parse_text(part.get("text")) for part in content)
-    if speaker == "function_call":
-        content, calls = "", content
-    turn: Message = {"role": _ROLES[speaker], "content": parse_text(content)}
-    if calls:
-        turn["tool_calls"] = [_parse_call(call) for call in parse_functions(calls)]
-    if value.get("tools"):
-        turn["tools"] = parse_functions(value["tools"])
-    return turn | {key: value[key] for key in _EXTRAS if value.get(key) is not None}
-
-
-def parse_functions(value: Any) -> list[dict[str, Any]]:
-    """Tool definitions or calls, in the form that chat templates expect. Raises ValueError."""
-    value = json.loads(value) if isinstance(value, str) else value
-    functions = []
-    for item in value if isinstance(value, list) else [value]:
-        function = item.get("function", item) if isinstance(item, dict) else None
-        if not isinstance(function, dict) or "name" not in function:
-            raise ValueError(f"expected a function with a name, found {item!r:.60}")
-        functions.append(item if "function" in item else {"type": "function", "function": item})
-    return functions
-
-
-def _parse_call(call: dict[str, Any]) -> dict[str, Any]:
-    arguments = call["function"].get("arguments") or {}
-    arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    return call | {"function": call["function"] | {"arguments": arguments}}
-
-
-def parse_transcript(text: str) -> list[Message] | None:
-    """The turns of an HH-RLHF transcript, or None for any other text."""
-    start = _SPEAKER.match(text)
-    if not start or start[1] != "Human" or "\n\nAssistant:" not in text:
-        return None
-    turns: list[Message] = []
-    parts = _SPEAKER.split(text)
-    for speaker, content in zip(parts[1::2], parts[2::2], strict=True):
-        role = _ROLES[speaker.lower()]
-        if turns and turns[-1]["role"] == role:  # the speaker wrote the label as part of their turn
-            turns[-1]["content"] += f"\n\n{speaker}: {content}"
-        else:
-            turns.append({"role": role, "content": content})
-    return turns
+CONVERSATION_KEYS = ("tools", "chat_template_kwargs")
+"""What belongs to a whole conversation travels under these keys of its first turn."""
+REASONING_KEYS = ("reasoning_content", "thinking")
+_THOUGHT = re.compile(r"(?:\s*<think>|(?!.*<think>))(.*?)</think>\n*", re.DOTALL)
 
 
 def as_turns(content: Content, role: str) -> list[Message]:
@@ -111,6 +30,13 @@ def is_blank(content: Content) -> bool:
 
 def text_of(content: Content) -> str:
     return content if isinstance(content, str) else "\n".join(turn["content"] for turn in content)
+
+
+def split_reasoning(turn: Message) -> tuple[str, str]:
+    """A reply's reasoning, from a field or else from `<think>` tags, and the rest of its text."""
+    inline = _THOUGHT.match(turn["content"]) if "</think>" in turn["content"] else None
+    given = [*(str(turn.get(key, "")) for key in REASONING_KEYS), inline[1].strip("\n") if inline else ""]
+    return next(filter(str.strip, given), ""), turn["content"][inline.end() if inline else 0 :]
 
 
 def reply_positions(turns: list[Message]) -> list[int]:
@@ -146,7 +72,7 @@ def shorten(prompt: Content, start: int) -> Content:
     if isinstance(prompt, str) or start == 0:
         return prompt
     kept = [turn for turn in prompt[:start] if turn["role"] == "system"] + prompt[start:]
-    return [kept[0] | {"tools": prompt[0]["tools"]}, *kept[1:]] if "tools" in prompt[0] else kept
+    return [kept[0] | {key: prompt[0][key] for key in CONVERSATION_KEYS if key in prompt[0]}, *kept[1:]]
 
 
 def without_first_characters(turns: list[Message], count: int) -> list[Message]:

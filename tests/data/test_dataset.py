@@ -1,7 +1,7 @@
 import pytest
 
-from rlhf.data import Pair, load
-from rlhf.data.dataset import MAX_ANSWERS
+from rlhf.data import Pair, load, prompt_hash
+from rlhf.data.examples import MAX_ANSWERS
 from rlhf.errors import UserError
 
 
@@ -54,3 +54,34 @@ def test_the_fingerprint_follows_the_content_and_not_the_file(load_rows, tmp_pat
     assert load(str(tmp_path / "other.csv")).fingerprint == fingerprint
     for changed in (pair("p", "b", "a"), pair("p", "a", "b", margin=1), pair("p", "a", "b", truth="x")):
         assert load_rows(changed).fingerprint != fingerprint
+
+
+SKY = {"role": "user", "content": "Sky?"}
+BLUE = {"role": "assistant", "content": "Blue", "weight": 1, "thinking": "Hm", "loss": True, "mood": "calm"}
+STORED = {
+    ("e01a8677be39d328", 273350764465686233): [{"prompt": "Sky?", "Answer Key": "blue", "label": "7"}],
+    ("c31c6343df4d65e8", 9424017823261525647): [
+        {"instruction": "Name it.", "input": "The sky", "output": "Blue", "label": True}
+    ],
+    ("08e9dcd259cbcf19", 273350764465686233): [{"messages": [SKY, BLUE], "tools": [{"name": "look"}]}],
+    ("984c2e498870048e", 7118722536928530981): [
+        {
+            "system": "Be brief.",
+            "question": "Sky?",
+            "chosen": "Blue",
+            "rejected": "Red",
+            "margin": 2,
+            "label": 1,
+            "id": 3,
+        }
+    ],
+    ("8dfb0d4978dd6bc6", 273350764465686233): [
+        {"prompt": "Sky?", "response": str(n), "rating": n % 5} for n in range(64)
+    ],
+}
+
+
+@pytest.mark.parametrize("stored", STORED)
+def test_the_hashes_that_stored_runs_hold_never_change(load_rows, stored):
+    data = load_rows(*STORED[stored])
+    assert (data.fingerprint, prompt_hash(data.prompts()[0])) == stored

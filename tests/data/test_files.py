@@ -7,7 +7,7 @@ import datasets
 import pytest
 
 from rlhf.data import load
-from rlhf.data.files import MAX_ROW_CHARACTERS
+from rlhf.data.tables import MAX_ROW_CHARACTERS
 from rlhf.errors import UserError
 
 ROWS = [
@@ -157,3 +157,48 @@ def test_title_lines_above_the_header_are_skipped_and_line_numbers_stay_true(tmp
     (tmp_path / "titled.csv").write_text(title + table + "Q;short\n")
     with pytest.raises(UserError, match=f"line {title.count(chr(10)) + 3}: 2 cells"):
         load(str(tmp_path / "titled.csv"))
+
+
+def replies(tmp_path, name, content):
+    (tmp_path / name).write_text(content)
+    return [demo.reply for demo in load(tmp_path / name).demonstrations()]
+
+
+def test_quotes_in_a_tsv_file_are_text_unless_it_was_written_with_quoting(tmp_path):
+    header = "prompt\tcompletion\n"
+    assert replies(tmp_path, "a.tsv", header + 'A\t"Hi," he said\nB\t"Ho"\n') == ['"Hi," he said', '"Ho"']
+    assert replies(tmp_path, "a.tsv", header + 'A\t"""Hi,"" he said"\nB\tHo\n') == ['"Hi," he said', "Ho"]
+    with pytest.raises(UserError, match="line 3: a quotation mark may be text"):
+        replies(tmp_path, "a.tsv", header + 'A\tfine\nB\t"Never closed\nC\tA 9"\n')
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("Question\tAnswer\nSky?\tBlue\n", ["Blue"]),
+        ("prompt,completion\nSky?,Blue\n", ["Blue"]),
+        ('{"prompt": "Sky?", "completion": "Blue"}\n', ["Blue"]),
+        ("Text, they say, is text\n\tand so is this\n", ["Text, they say, is text", "\tand so is this"]),
+    ],
+)
+def test_a_txt_file_is_plain_text_unless_it_holds_a_table(tmp_path, content, expected):
+    assert replies(tmp_path, "a.txt", content) == expected
+
+
+def test_a_txt_table_with_unknown_columns_is_not_trained_as_text(tmp_path):
+    with pytest.raises(UserError, match=r"no known layout.*ask, tell"):
+        replies(tmp_path, "a.txt", "ask\ttell\nSky?\tBlue\n")
+
+
+@pytest.mark.parametrize(("name", "count"), [("a.jsonl", 1), ("a.jsonl", 2), ("a.json", 2)])
+def test_a_line_may_be_a_bare_conversation(tmp_path, chat, name, count):
+    assert replies(tmp_path, name, (json.dumps(chat("Hi", "Ho")) + "\n") * count) == ["Ho"] * count
+
+
+def test_a_title_and_a_column_without_a_header_are_named(tmp_path):
+    (tmp_path / "a.csv").write_text("Week 3\n,prompt,completion\n0,Sky?,Blue\n")
+    assert load(tmp_path / "a.csv").unused == ("the column column_1", "the title 'Week 3'")
+    (tmp_path / "a.csv").write_text(",chosen,rejected\nSky?,Blue,Red\n")
+    with pytest.raises(UserError, match="prompt=column_1"):
+        load(tmp_path / "a.csv")
+    assert load(tmp_path / "a.csv", columns={"prompt": "column_1"}).prompts()[0].content == "Sky?"

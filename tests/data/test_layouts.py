@@ -40,6 +40,10 @@ def conversational_layouts(turns):
         {"conversations": [*map(sharegpt, turns)], "chosen": sharegpt(good[-1]), "rejected": sharegpt(bad[-1])},
         {"input": {"messages": turns}, "preferred_output": [bot(GOOD)], "non_preferred_output": [bot(BAD)]},
         {"conversation_a": bad, "conversation_b": good, "winner": "model_b"},
+        {"messages": good, "rejected_response": BAD},
+        {"messages": good, "rejected_messages": bad},
+        {"prompt": json.dumps(turns), "chosen": json.dumps([bot(GOOD)]), "rejected": repr([bot(BAD)])},
+        {"conversations": turns, "chosen": json.dumps(sharegpt(good[-1])), "rejected": json.dumps(sharegpt(bad[-1]))},
     ]
 
 
@@ -47,6 +51,7 @@ SINGLE_TURN = [
     *conversational_layouts([user(Q)]),
     {"prompt": Q, "chosen": GOOD, "rejected": BAD},
     {"prompt": Q, "chosen": Q + GOOD, "rejected": Q + BAD},
+    {"query": Q, "response": GOOD, "rejected_response": BAD},
     {"system": "", "question": Q, "chosen": GOOD, "rejected": BAD},
     {"instruction": Q, "input": "", "chosen": GOOD, "rejected": BAD},
     {"prompt": Q, "response_a": GOOD, "response_b": BAD, "winner": "A"},
@@ -135,6 +140,7 @@ def test_rated_rows_give_every_pair_that_has_a_winner(load_rows):
         ({"prompt": [user(Q)], "completion": [bot(GOOD)]}, [user(Q)], GOOD),
         ({"instruction": "Answer.", "input": Q, "output": GOOD}, [user(f"Answer.\n\n{Q}")], GOOD),
         ({"messages": [user([{"type": "text", "text": Q}]), bot(GOOD)]}, [user(Q)], GOOD),
+        ({"messages": [user([{"type": "text", "value": Q}]), bot(GOOD)]}, [user(Q)], GOOD),
         ({"conversations": [*map(sharegpt, [*HISTORY, bot(GOOD)])]}, HISTORY[:1], [*HISTORY[1:], bot(GOOD)]),
         ({"prompt": Q, "messages": [user(Q), bot(GOOD)]}, [user(Q)], GOOD),
         ({"text": GOOD}, "", GOOD),
@@ -192,8 +198,8 @@ def test_other_columns_reach_reward_functions_for_every_row(load_rows):
     data = load_rows({"prompt": Q, "Answer": "007"}, {"prompt": Q, "level": 2}, solution="answer")
     assert data.kind == "prompts"
     assert [prompt.columns for prompt in data.prompts()] == [
-        {"answer": "007", "level": None, "solution": "007"},
-        {"answer": None, "level": 2, "solution": None},
+        {"answer": "007", "Answer": "007", "level": None, "solution": "007"},
+        {"answer": None, "Answer": None, "level": 2, "solution": None},
     ]
     (verl,) = load_rows({"prompt": [user(Q)], "reward_model": {"ground_truth": "18"}}).prompts()
     assert verl.columns["ground_truth"] == verl.columns["solution"] == "18"
@@ -212,8 +218,40 @@ def test_other_columns_reach_reward_functions_for_every_row(load_rows):
         ({"chosen": GOOD, "rejected": GOOD}, {}, r"no usable rows \(identical sides: 1\)"),
         ({"messages": [{"role": "robot", "content": Q}]}, {}, "field 'messages': expected the role"),
         ({"messages": [user([{"type": "image"}])]}, {}, "only text is supported"),
+        ({"messages": [user([{"type": "text", "words": Q}])]}, {}, "expected text in the part"),
+        ({"prompt": Q, "completion": GOOD}, {"min_score": "high"}, "min_score.*expected a number"),
+        ({"prompt": Q, "completion": GOOD}, {"min_score": "3"}, "min_score needs a column of ratings"),
+        ({"question": Q, "choices": ["Red", "Blue"], "answer": "B"}, {}, "'choices' does not reach the prompt"),
+        ({"prompt": Q, "image": "sky.png"}, {}, "'image' does not reach the prompt. Write it in"),
+        ({"prompt": Q, "chat_template_kwargs": "off"}, {}, "field 'chat_template_kwargs': expected"),
     ],
 )
 def test_what_cannot_be_understood_is_refused_with_the_cause(load_rows, row, columns, message):
     with pytest.raises(UserError, match=message):
         load_rows(row, **columns)
+
+
+def test_replies_that_mostly_repeat_their_prompt_lose_the_repeat(load_rows):
+    rows = [("It was", "It was fine"), ("We ate ", "We ate."), ("So", "So"), ("Then", " we left")]
+    data = load_rows(*({"prompt": prompt, "completion": text} for prompt, text in rows))
+    expected = [("It was", " fine"), ("We ate", "."), ("Then", " we left")]
+    assert [(demo.prompt.content, demo.reply) for demo in data.examples] == expected
+    assert data.dropped == {"empty answer": 1}
+
+
+def test_json_in_a_reply_stays_text_unless_the_column_holds_messages(load_rows):
+    for texts in ([json.dumps(bot(GOOD)), GOOD, BAD], ['{"name": "Ada", "role": "user"}'], ['[{"value": 3}]']):
+        assert [demo.reply for demo in load_rows(*({"prompt": Q, "completion": t} for t in texts)).examples] == texts
+
+
+def test_the_older_openai_form_of_tools_reads_as_the_newer(load_rows):
+    call, function = {"name": "look", "arguments": '{"at": "sky"}'}, {"name": "look"}
+    older = load_rows({"messages": [user(Q), bot(None) | {"function_call": call}], "functions": [function]})
+    newer = load_rows({"messages": [user(Q), bot(None) | {"tool_calls": [call]}], "tools": [function]})
+    assert older.examples == newer.examples
+    assert older.examples[0].reply[0]["tool_calls"] and older.examples[0].prompt.content[0]["tools"]
+
+
+def test_half_an_emoji_in_another_column_can_be_written_out(load_rows):
+    (prompt,) = load_rows({"prompt": Q, "notes": ["cut \ud83d"]}).prompts()
+    assert b"cut \\\\ud83d" in json.dumps(to_record(prompt), ensure_ascii=False).encode()
