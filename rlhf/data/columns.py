@@ -128,8 +128,9 @@ class Columns:
         # UltraChat and its kin keep the first question as `prompt`, beside the whole conversation.
         if "prompt" not in self.mapped and not self.names.keys() & {*ANSWER_FIELDS, "completion"} - {"winner"}:
             self.names.update(("prompt", name) for name in CONVERSATION_COLUMNS if name in free)
-        # ms-swift adds a rejected reply to a demonstration.
-        if "rejected" in self and not self.names.keys() & {"chosen", "answer_a"} and "completion" not in self.mapped:
+        # ms-swift adds a rejected reply to a demonstration. A bare `rejected` may be a verdict on it instead.
+        has_reply = "rejected" in self.mapped or self.names.get("rejected", "rejected") != "rejected"
+        if has_reply and not self.names.keys() & {"chosen", "answer_a"} and "completion" not in self.mapped:
             if "completion" in self:
                 self.names["chosen"] = self.names.pop("completion")
             elif self.names.get("prompt") in CONVERSATION_COLUMNS:

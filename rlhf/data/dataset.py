@@ -118,8 +118,8 @@ class Data:
 
     def _wrong_kind(self, wanted: Kind, mapping: str) -> UserError:
         return UserError(
-            f"{self.source} holds {self.kind}, not {wanted}. It was read as {self.layout}. "
-            f"Its columns are: {', '.join(self.columns)}. "
+            f"{self.source} holds {self.kind}, not {wanted}. Its columns are: {', '.join(self.columns)}. "
+            f"Its layout is: {self.layout}. "
             f"Expected {EXPECTED[wanted]}. Other names need a column mapping, such as {mapping}."
         )
 

@@ -38,7 +38,7 @@ _METADATA = re.compile(
 _ORIGIN = re.compile(r"source|src|origin|task|topic")
 _REPLY = re.compile(r"response|reply|answer|completion|output|solution|truth")
 _CODE = re.compile(r"(?=.*\d)[A-Za-z0-9_.:/-]*|[-\d\s.,:/%]*")  # an id, a number or a date
-_POSITION = re.compile(r"(\w+_)?[a-d0-9]|left|right|first|second")
+_POSITION = re.compile(r"(\w+_)?[a-d0-9]|left|right|first|second|true|false")
 
 
 def leftovers(columns: Columns, layout: Layout) -> list[str]:
@@ -177,7 +177,9 @@ def _points_at(columns: Columns, name: str, texts: list[str]) -> bool:
     lists = any(str(_sample(columns, text)[0].values[text]).startswith("[") for text in texts)
     values = (columns.value(row, name) for row in _sample(columns, name))
     labels = ("" if isinstance(value, list | dict) else parse_label(value) for value in values)
-    return (lists or len(texts) > 1) and all(label in columns.found or _POSITION.fullmatch(label) for label in labels)
+    return (lists or len(texts) > 1 or "completion" in columns) and all(
+        label in columns.found or _POSITION.fullmatch(label) for label in labels
+    )
 
 
 def _reaches(columns: Columns, layout: Layout, name: str) -> bool:

@@ -68,7 +68,8 @@ def _split(source: str, lines: list[str], skipped: int, delimiter: str) -> Itera
     """The place and cells of each row that has any text."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     # A leading space is part of a reply, unless the header too has one after every delimiter.
-    spaced = all(0 < line.count(delimiter) == line.count(delimiter + " ") for line in lines[:2])
+    top = (re.sub(f'{re.escape(delimiter)}?"[^"]*"', "", line) for line in lines[:2])
+    spaced = all(0 < line.count(delimiter) == line.count(delimiter + " ") for line in top)
     quote = None if delimiter == "\t" and _quotes_are_text(source, lines, skipped) else '"'
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, quotechar=quote, strict=True)
     while True:

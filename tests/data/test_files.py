@@ -60,6 +60,11 @@ def test_a_reply_in_a_cell_keeps_its_leading_space(tmp_path):
     assert load(str(tmp_path / "rows.csv")).comparisons()[0].answers == (" blue", " green")
 
 
+def test_spaces_after_the_commas_are_no_part_of_cells_beside_quoted_ones(tmp_path):
+    (tmp_path / "rows.csv").write_text('prompt, chosen, rejected\nSky?, Blue,"Red,or green"\n')
+    assert load(str(tmp_path / "rows.csv")).comparisons()[0].answers == ("Blue", "Red,or green")
+
+
 def test_parquet_and_saved_folders_read_like_text(tmp_path):
     table = datasets.Dataset.from_list(ROWS)
     table.to_parquet(tmp_path / "rows.parquet")

@@ -222,6 +222,8 @@ def test_other_columns_reach_reward_functions_for_every_row(load_rows):
         ({"prompt": Q, "completion": GOOD}, {"min_score": "high"}, "min_score.*expected a number"),
         ({"prompt": Q, "completion": GOOD}, {"min_score": "3"}, "min_score needs a column of ratings"),
         ({"question": Q, "choices": ["Red", "Blue"], "answer": "B"}, {}, "'choices' does not reach the prompt"),
+        ({"prompt": Q, "completion": BAD, "rejected": True}, {}, "found rejected but no chosen"),
+        ({"prompt": Q, "response": BAD, "chosen": False, "rejected": True}, {}, "'response' may hold an answer"),
         ({"prompt": Q, "image": "sky.png"}, {}, "'image' does not reach the prompt. Write it in"),
         ({"prompt": Q, "chat_template_kwargs": "off"}, {}, "field 'chat_template_kwargs': expected"),
     ],
