@@ -4,7 +4,7 @@ import datetime
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -25,6 +25,7 @@ from rlhf.data.examples import (
 from rlhf.data.formats import Format, TextFormat
 from rlhf.data.limits import TOO_LONG, Sides, TooLong, as_kept, fit, fit_answers, usable_pairs
 from rlhf.data.template import Template
+from rlhf.data.text_pairs import PairFormat, TokenTypes
 from rlhf.data.turns import (
     as_turns,
     is_blank,
@@ -42,6 +43,7 @@ T = TypeVar("T")
 _CHARACTERS_PER_TOKEN = 4
 _BULK = 256  # comparisons tokenized in one call
 Purpose = Literal["policy", "reward"]
+Scoring = Literal["text", "text_eos", "pair"]
 
 
 class Codec:
@@ -52,6 +54,7 @@ class Codec:
     `chat_template` is a .jinja file or a model to borrow from, and may add tokens to the tokenizer.
     `chat_template_kwargs` reach the template, over those that the model was saved with and under a row's own.
     A template that prints the date prints `date`, by default the day on which the codec is made.
+    `scoring` says how a reward model reads prompt and reply: as one text, the same with an EOS if it is raw, or as two.
     """
 
     def __init__(
@@ -63,10 +66,14 @@ class Codec:
         chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         date: datetime.date | None = None,
+        scoring: Scoring = "text",
     ) -> None:
         date = date or datetime.date.today()
-        self._text = TextFormat(tokenizer, format, stop_ids, chat_template, chat_template_kwargs or {}, date)
-        self.tokenizer = tokenizer
+        ending = (tokenizer.eos_token or "") if scoring == "text_eos" else ""
+        self._text = TextFormat(tokenizer, format, stop_ids, chat_template, chat_template_kwargs or {}, date, ending)
+        self._pairs = PairFormat(self._text.tokens, self._text.control) if scoring == "pair" else None
+        self._scorer: Any = self._pairs or self._text
+        self.tokenizer, self.scoring = tokenizer, scoring
         self.stop_ids: frozenset[int] = self._text.stop_ids
         self.is_chat: bool = self._text.strings_are_turns
         self.fresh_ids: Ids = self._text.fresh_ids
@@ -126,6 +133,11 @@ class Codec:
         except Unusable as reason:
             raise UserError(f"The reward model cannot read a conversation, {reason}") from None
         return Encoded([ids for ids, _ in rows], {}, sum(shortened for _, shortened in rows))
+
+    @cached_property
+    def token_types(self) -> Callable[[Ids], Ids]:
+        """From the ids that an encoder reads to their `token_type_ids`."""
+        return TokenTypes(self._text.tokens, self._pairs.separator if self._pairs else ())
 
     def reply_text(self, ids: Sequence[int]) -> str:
         """The text of sampled ids up to the stop token, with the space that joins it to a raw prompt.
@@ -197,10 +209,10 @@ class Codec:
             bulk, texts = comparisons[start : start + _BULK], []
             for comparison in bulk:
                 try:
-                    texts.append(self._text.scored_texts(comparison.prompt.content, comparison.answers))
+                    texts.append(self._scorer.scored_texts(comparison.prompt.content, comparison.answers))
                 except Unusable:  # it comes up again in its turn, and is counted then
                     texts.append([])
-            ids = iter(self._text.scored_ids([text for group in texts for text in group]))
+            ids = iter(self._scorer.scored_ids([text for group in texts for text in group]))
             for comparison, group in zip(bulk, texts, strict=True):
                 yield partial(self._reward_sides, comparison.prompt.content, list(islice(ids, len(group))))
 
@@ -208,13 +220,13 @@ class Codec:
         self, whole: Content, whole_rows: list[Ids], prompt: Content, answers: Sequence[Content]
     ) -> list[Transcript | str]:
         """Spans only measure the answers here, so an estimate of their start saves encoding the prompt."""
-        rows = (prompt is whole and whole_rows) or self._text.scored_ids(self._text.scored_texts(prompt, answers))
+        rows = (prompt is whole and whole_rows) or self._scorer.scored_ids(self._scorer.scored_texts(prompt, answers))
         start = min(map(len, rows)) - min(len(text_of(answer)) for answer in answers) // _CHARACTERS_PER_TOKEN
         return [Transcript(ids, ((max(1, min(start, len(ids) - 1)), len(ids)),)) for ids in rows]
 
     def _scored(self, prompt: Content, reply: Content, max_tokens: int) -> tuple[Ids, bool]:
         def encode(content: Content) -> Ids:
-            return self._text.scored_ids(self._text.scored_texts(content, [reply]))[0]
+            return self._scorer.scored_ids(self._scorer.scored_texts(content, [reply]))[0]
 
         try:
             kept, ids = fit(prompt, encode, len, max_tokens)

@@ -33,7 +33,9 @@ class TextFormat:
         template: str | None,
         kwargs: Mapping[str, Any],
         date: datetime.date,
+        scored_ending: str = "",
     ) -> None:
+        """`scored_ending` follows a raw text that a reward model reads."""
         own = tokenizer.chat_template
         if template:
             borrow_template(tokenizer, str(template))
@@ -44,7 +46,7 @@ class TextFormat:
                 raise UserError(f"chat_template_kwargs sets {name}, which the model's chat template does not read.")
         kwargs = {**({} if template else tokenizer.init_kwargs.get(_KWARGS_KEY, {})), **kwargs}
         self.tokens = Tokens(tokenizer)
-        self._format = format
+        self._format, self._scored_ending = format, scored_ending
         self.strings_are_turns = format == "chat" or (format == "auto" and bool(tokenizer.chat_template))
         self._built_in = None if tokenizer.chat_template else built_in_template(self.tokens)
         self._used: set[Format] = set()  # what the model has read so far decides how it is saved
@@ -62,7 +64,7 @@ class TextFormat:
         if tokenizer.chat_template != own or (own and declared and end not in {*declared, None}):
             learned = declared | {tokenizer.bos_token_id}
             self.fresh_ids = tuple(token for token in self._template.control_ids if token not in learned)
-        self._control = ControlTokens(self.tokens, self._template, self.stop_ids)
+        self.control = ControlTokens(self.tokens, self._template, self.stop_ids)
         self.responses = Responses(self.tokens, self._template, self.stop_ids, chat=self.strings_are_turns)
 
     def is_chat(self, prompt: Content, reply: Content = "") -> bool:
@@ -71,7 +73,7 @@ class TextFormat:
         chat = has_turns or (bool(prompt) and self.strings_are_turns)
         if prompt:
             self._used.add("chat" if chat else "raw")
-        return has_turns or (chat and not self._control.is_rendered(str(prompt)))
+        return has_turns or (chat and not self.control.is_rendered(str(prompt)))
 
     def template_for(self, prompt: Content, replies: Iterable[Content] = ()) -> Template:
         """With the row's arguments. If a reply reasons, thinking is on unless the user has turned it off."""
@@ -95,11 +97,11 @@ class TextFormat:
             raise UserError("The tokenizer has no end-of-text token, so its model cannot learn to reply.")
         whole, stop = False, self._eos
         if template:
-            text = template.reply(self._control.as_target(as_turns(reply, "assistant")[0]))
+            text = template.reply(self.control.as_target(as_turns(reply, "assistant")[0]))
         else:
             text = str(as_reply(reply))
-            text = text.rstrip() if self._control.without_stop(text) != text else text
-            if self._control.is_rendered(before + text):
+            text = text.rstrip() if self.control.without_stop(text) != text else text
+            if self.control.is_rendered(before + text):
                 # Until the header of a reply has come, the text still has the prompt's turns to end.
                 whole, stop = self._template.header not in before, self._template.end_of_turn or stop
         ids = self.tokens.continuation(before, text)
@@ -120,17 +122,17 @@ class TextFormat:
             turns = as_turns(prompt, "user") + as_turns(reply, "assistant")
             return self._render(turns, self.template_for(prompt), cue=False), True
         prompt, reply = str(prompt), text_of(reply)
-        body = self._control.without_stop(reply)
-        rendered = self.strings_are_turns and self._control.is_rendered(prompt or reply)
+        body = self.control.without_stop(reply)
+        rendered = self.strings_are_turns and self.control.is_rendered(prompt or reply)
         self._used.add("chat" if rendered else "raw")
-        ending = self._template.ending if rendered else reply[len(body) :]
+        ending = self._template.ending if rendered else reply[len(body) :] or self._scored_ending
         if rendered and self._template.header not in prompt:  # the reply brings its own header
             *opening, body = (prompt + body).rpartition(self._template.header)
             prompt = "".join(opening)
-        return prompt + self._control.as_text({"role": "assistant", "content": body})["content"] + ending, rendered
+        return prompt + self.control.as_text({"role": "assistant", "content": body})["content"] + ending, rendered
 
     def _render(self, turns: list[Message], template: Template, *, cue: bool) -> str:
-        return template.render(list(map(self._control.as_text, turns)), cue=cue)
+        return template.render(list(map(self.control.as_text, turns)), cue=cue)
 
     def scored_ids(self, texts: Sequence[ScoredText]) -> list[Ids]:
         """The tokenizer spreads one call over all cores, so many texts at once go much faster."""

@@ -175,7 +175,7 @@ class Template:
         turns = [{key: value for key, value in turns[0].items() if key not in CONVERSATION_KEYS}, *turns[1:]]
         uses_tools = tools or any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns)
         if uses_tools and not self._renders_tools:
-            turns, tools = _tools_as_text(turns, tools), None
+            turns, tools = tools_as_text(turns, tools), None
         if turns[0]["role"] == "system" and not self._renders_system:
             turns = _merge_neighbours([turns[0] | {"role": "user"}, *turns[1:]])
         return turns, tools
@@ -221,7 +221,7 @@ def _dated(source: str, date: datetime.date) -> str:
     return _CLOCK.sub(lambda call: repr(date.strftime(call[2])), source)
 
 
-def _tools_as_text(turns: list[Message], tools: list[Any] | None) -> list[Message]:
+def tools_as_text(turns: list[Message], tools: list[Any] | None) -> list[Message]:
     def spell(functions: list[Any]) -> list[str]:
         return [json.dumps(function["function"], ensure_ascii=False, default=str) for function in functions]
 
