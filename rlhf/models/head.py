@@ -91,12 +91,17 @@ class Head:
     def contrast(
         self, hidden: Tensor, other: "Head", other_hidden: Tensor, targets: Tensor, temperature: float
     ) -> Tensor:
-        """[rows, 2]: the exact KL(this ‖ other) over the vocabulary, and the other's log-probability of `targets`."""
-        results = hidden.new_zeros(len(hidden), 2, dtype=torch.float32)
+        """[rows, 2]: the exact KL(this ‖ other) over the vocabulary, and the other's log-probability of `targets`.
+
+        Rows that only one head has are padding and stand for no token, so the KL leaves them out.
+        """
+        results, shared = hidden.new_zeros(len(hidden), 2, dtype=torch.float32), min(self.vocabulary, other.vocabulary)
         for tile in self.tiles(len(hidden)):
-            ours = self.logits(hidden[tile], temperature).log_softmax(-1)
+            ours = self.logits(hidden[tile], temperature)[:, :shared].log_softmax(-1)
             theirs = other.logits(other_hidden[tile], temperature).log_softmax(-1)
             results[tile, 1] = theirs.gather(1, targets[tile, None])[:, 0]
+            if other.vocabulary > shared:
+                theirs = theirs[:, :shared].log_softmax(-1)
             results[tile, 0] = theirs.sub_(ours).mul_(ours.exp_()).sum(-1).neg_().clamp_(min=0)
         return results
 

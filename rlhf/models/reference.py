@@ -33,7 +33,7 @@ class Reference:
 
     def logprobs(self, transcripts: Sequence[Transcript], temperature: float = 1.0) -> list[Tensor]:
         with self.active():
-            return self.policy.logprobs(transcripts, temperature)
+            return self.policy.logprobs(self._readable(transcripts), temperature)
 
     def is_same_as(self, policy: Policy) -> bool:
         return policy is self.policy and not self._adapter_off
@@ -43,9 +43,18 @@ class Reference:
 
         def measure(batch: list[Transcript]) -> Tensor:
             states = acting_states(policy.backbone, batch)
+            batch = self._readable(batch)
             with self.active():
                 reference_states = acting_states(self.policy.backbone, batch)
             targets = targets_of(batch, states.device)
             return policy.head.contrast(states, self.policy.head, reference_states, targets, temperature)
 
         return per_action(policy.backbone, transcripts, measure)
+
+    def _readable(self, transcripts: Sequence[Transcript]) -> list[Transcript]:
+        """A policy whose vocabulary is padded further can sample a row that this model lacks. The last stands in."""
+        last = self.policy.head.vocabulary - 1
+        return [
+            each if max(each.ids) <= last else Transcript(tuple(min(token, last) for token in each.ids), each.spans)
+            for each in transcripts
+        ]
