@@ -10,8 +10,14 @@ if not torch.cuda.is_available():  # Triton reads this as it is imported, which 
     os.environ["TRITON_INTERPRET"] = "1"
 
 from safetensors.torch import load_file
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedTokenizerFast
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+    PreTrainedTokenizerFast,
+)
 
 from rlhf.data import Transcript
 from rlhf.models import Compute
@@ -54,35 +60,103 @@ STOCK = {
 }
 LOOPED = {"hrm_text": _SIZES | {"head_dim": 8}}  # runs its layers in cycles
 ENCODERS = {"bert": _SIZES, "mpnet": _SIZES, "distilbert": {"dim": 32, "n_layers": 2, "n_heads": 4, "hidden_dim": 48}}
+CLASSIFIERS = {  # each is read in a way of its own
+    "roberta": _SIZES,
+    "xlnet": {"d_model": 32, "n_layer": 2, "n_head": 4, "d_inner": 48},
+    "ctrl": {"n_embd": 32, "n_layer": 2, "n_head": 4, "dff": 48},
+    "modernbert-decoder": _SIZES | {"bos_token_id": 2, "cls_token_id": 2, "sep_token_id": 3},
+}
+_LINEAR = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 2}
+MULTIMODAL = {  # the text model, and the vision tower
+    "gemma3": (_GROUPED | _MIXED, _SIZES | {"image_size": 32, "patch_size": 2}),
+    "qwen3_5": (
+        _GROUPED | _LINEAR | {"layer_types": ["linear_attention", "full_attention"]},
+        {"depth": 1, "hidden_size": 32, "intermediate_size": 48, "num_heads": 4, "out_hidden_size": 32},
+    ),
+}
+MERGES = [("!", "!"), ("t", "h"), ("th", "e"), ("Ġ", "the"), ("o", "o"), ("Ġ", "g"), ("Ġg", "oo"), ("Ġgoo", "d")]
+REMOTE_CODE = """
+from transformers import LlamaForCausalLM, LlamaForSequenceClassification
+from transformers.modeling_outputs import SequenceClassifierOutput
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 
-def tokenizer(chat=False, reverse=False):
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet(), reverse=reverse)
-    backend = Tokenizer(models.BPE({token: at for at, token in enumerate(SPECIALS + alphabet)}, []))
+class RemotePolicy(LlamaForCausalLM):
+    def __init__(self, config):
+        super().__init__(config)
+        self.model.norm.__class__ = ClampedRMSNorm
+
+
+class RemoteScorer(LlamaForSequenceClassification):
+    def forward(self, input_ids, attention_mask=None, **_):
+        states = self.model(input_ids, attention_mask=attention_mask).last_hidden_state
+        return SequenceClassifierOutput(logits=self.score(states.mean(1)))
+
+
+class ClampedRMSNorm(LlamaRMSNorm):
+    def forward(self, states):
+        return super().forward(states).clamp(-1, 1)
+"""
+
+
+def tokenizer(chat=False, reverse=False, *, bos=False, merges=False, pad="<pad>", pairs=False):
+    """One token a byte, unless it has `merges`. With `pairs` it marks one text or two, as BERT's does."""
+    alphabet, merged = sorted(pre_tokenizers.ByteLevel.alphabet(), reverse=reverse), MERGES if merges else []
+    tokens = SPECIALS + alphabet + [left + right for left, right in merged]
+    backend = Tokenizer(models.BPE({token: at for at, token in enumerate(tokens)}, merged))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
+    options, markers = {}, [("<start>", 2), ("<end>", 3)]
+    if bos:
+        backend.post_processor = processors.TemplateProcessing("<start> $A", special_tokens=markers)
+        options = {"bos_token": "<start>"}
+    if pairs:
+        backend.post_processor = processors.BertProcessing(*reversed(markers))
+        inputs = ["input_ids", "token_type_ids", "attention_mask"]
+        options = {"cls_token": "<start>", "sep_token": "<end>", "model_input_names": inputs}
     made = PreTrainedTokenizerFast(
-        tokenizer_object=backend, eos_token="<eos>", pad_token="<pad>", extra_special_tokens=SPECIALS[2:]
+        tokenizer_object=backend, eos_token="<eos>", pad_token=pad, extra_special_tokens=SPECIALS[2:], **options
     )
     made.chat_template = TEMPLATE if chat else None
     return made
 
 
-def save(folder, family="llama", *, labels=None, chat=False, seed=0, stops=None, **changes):
-    """A causal model, or with `labels` a classifier. Many `stops` make replies of uneven length."""
-    ids = {"bos_token_id": None, "eos_token_id": stops or ([0, 3] if chat else 0), "pad_token_id": 1}
-    values = {"vocab_size": VOCABULARY, "max_position_embeddings": 256, "initializer_range": 0.2, **ids}
+def save(folder, family="llama", *, labels=None, chat=False, seed=0, stops=None, text=None, remote=False, **changes):
+    """A causal model, or with `labels` a classifier. Many `stops` make replies of uneven length.
+
+    `text` holds options of `tokenizer`. A `remote` Llama has code of its own: a norm that clamps, or mean pooling.
+    """
+    words = tokenizer(chat, **text or {})
+    ids = {"bos_token_id": words.bos_token_id, "eos_token_id": stops or ([0, 3] if chat else 0)}
+    values = {"vocab_size": len(words), "initializer_range": 0.2, "pad_token_id": words.pad_token_id, **ids}
+    values |= {} if family == "xlnet" else {"max_position_embeddings": 256}
+    auto_class = AutoModelForImageTextToText if family in MULTIMODAL else AutoModelForCausalLM
+    if family in MULTIMODAL:
+        values = {"text_config": values | MULTIMODAL[family][0] | changes, "vision_config": dict(MULTIMODAL[family][1])}
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        (Path(folder) / "preprocessor_config.json").write_text('{"size": {"height": 32, "width": 32}}')
+    else:
+        values |= (FAST | STOCK | LOOPED | ENCODERS | CLASSIFIERS)[family] | changes
     if labels:
-        values |= {"id2label": dict(enumerate(labels))}
-    config = AutoConfig.for_model(family, **(values | (FAST | STOCK | LOOPED | ENCODERS)[family] | changes))
+        auto_class, values = AutoModelForSequenceClassification, {"id2label": dict(enumerate(labels))} | values
+    config = AutoConfig.for_model(family, **values)
     torch.manual_seed(seed)
-    model = (AutoModelForSequenceClassification if labels else AutoModelForCausalLM).from_config(config)
+    model = auto_class.from_config(config)
     for weight in model.parameters():
         if weight.dim() == 1:  # norms and biases start at 1 or 0, where a fault in using them would not show
             weight.data += 0.1 * torch.randn_like(weight)
     model.save_pretrained(folder)
-    tokenizer(chat).save_pretrained(folder)
+    words.save_pretrained(folder)
+    if remote:
+        own_class = "RemoteScorer" if labels else "RemotePolicy"
+        (Path(folder) / "remote.py").write_text(REMOTE_CODE)
+        auto_map = {auto_class.__name__: f"remote.{own_class}"}
+        edit_json(Path(folder) / "config.json", auto_map=auto_map, architectures=[own_class])
     return str(folder)
+
+
+def edit_json(path, **changes):
+    Path(path).write_text(json.dumps(json.loads(Path(path).read_text()) | changes))
 
 
 def in_bf16(source, folder):

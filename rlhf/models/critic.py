@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rlhf.data.examples import Transcript
+from rlhf.errors import UserError
 from rlhf.models.policy import acting_states
 from rlhf.models.reward_model import RewardModel
 
@@ -48,6 +49,8 @@ class SeparateCritic:
     """A decoder with a score head, read at every token. It must have the policy's vocabulary."""
 
     def __init__(self, scorer: RewardModel) -> None:
+        if not scorer.is_decoder:
+            raise UserError(f"{scorer.backbone.name} gives no score at each token, so set critic to shared")
         self._scorer = scorer
 
     @property

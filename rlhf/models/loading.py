@@ -1,61 +1,54 @@
-"""Opens models from the Hub or a folder, with errors that name the cause."""
+"""Opens models from the Hub or a folder, with every weight accounted for."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from functools import cache
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftConfig, PeftModel, load_peft_weights
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
-from transformers.utils import find_adapter_config_file
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from rlhf.data import Codec
 from rlhf.errors import UserError
 from rlhf.kernels import private
 from rlhf.kernels.rounding import rounded
+from rlhf.models import adapters
 from rlhf.models.compute import Compute
+from rlhf.models.keys import in_body, listed, unused
+from rlhf.models.sources import adapter_config, base_of, find_file, loading
 from rlhf.runtime import allocator
 
-_HEAD_WEIGHTS = (".score.weight", ".classifier.weight", ".classifier.out_proj.weight")
-
-
-@contextmanager
-def _loading(name: str) -> Iterator[None]:
-    if not Path(name).exists() and (Path(name).is_absolute() or name.startswith(".") or name.count("/") > 1):
-        raise UserError(f"cannot load the model {name}: there is no such folder")
-    try:
-        yield
-    except UserError:
-        raise
-    except Exception as error:  # transformers, the Hub client and safetensors each raise their own kinds
-        cause = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
-        raise UserError(f"cannot load the model {name}: {cause}") from error
+_NO_LIMIT = 2**20  # tokens
 
 
 def adapter_base(name: str) -> str | None:
-    return (_adapter_base.__wrapped__ if Path(name).exists() else _adapter_base)(name)
-
-
-@cache  # for a Hub name, each call is a request
-def _adapter_base(name: str) -> str | None:
-    return PeftConfig.from_pretrained(name).base_model_name_or_path if find_adapter_config_file(name) else None
+    return base_of(name)[0] if adapter_config(name) else None
 
 
 def load_config(name: str, compute: Compute) -> Any:
-    with _loading(name):
-        return AutoConfig.from_pretrained(adapter_base(name) or name, trust_remote_code=compute.trust_remote_code)
+    with loading(name):
+        if (adapter := adapter_config(name)) and adapter.is_prompt_learning:
+            raise UserError(
+                f"{name} is a {adapter.peft_type.value} adapter, which cannot be merged into its base. "
+                "Use an adapter that changes weights, such as LoRA."
+            )
+        base, revision = base_of(name)
+        return AutoConfig.from_pretrained(base, revision=revision, trust_remote_code=compute.trust_remote_code)
 
 
-def load_tokenizer(name: str, compute: Compute) -> Any:
-    with _loading(name):
-        bare_adapter = (base := adapter_base(name)) and not (Path(name) / "tokenizer_config.json").exists()
-        source = base if bare_adapter else name
-        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=compute.trust_remote_code)
+def load_tokenizer(name: str, compute: Compute, **overrides: Any) -> Any:
+    with loading(name):
+        source, revision = (name, None) if _adapter_has(name, "tokenizer_config.json") else base_of(name)
+        tokenizer = AutoTokenizer.from_pretrained(
+            source, revision=revision, trust_remote_code=compute.trust_remote_code, **overrides
+        )
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
         raise UserError(f"cannot load the model {name}: it has no tokenizer files")
     return tokenizer
+
+
+def _adapter_has(name: str, filename: str) -> bool:
+    return bool(adapter_config(name) and find_file(name, filename))
 
 
 def check_same_vocabulary(name: str, reference: str, compute: Compute) -> None:
@@ -73,14 +66,15 @@ def load_text_side(name: str, compute: Compute, **options: Any) -> tuple[Codec, 
     """A causal model's codec, with every stop token that it declares, and its context length. Reads no weights."""
     config, tokenizer = load_config(name, compute).get_text_config(), load_tokenizer(name, compute)
     declared = [getattr(config, "eos_token_id", None)]
-    with suppress(OSError):  # a model need not have a generation config
-        declared.append(GenerationConfig.from_pretrained(adapter_base(name) or name).eos_token_id)
+    for source, revision in {base_of(name), (name, None)}:
+        with loading(name), suppress(OSError):  # a model need not have a generation config
+            declared.append(GenerationConfig.from_pretrained(source, revision=revision).eos_token_id)
     stops = [token for ids in declared if ids is not None for token in ([ids] if isinstance(ids, int) else ids)]
     return Codec(tokenizer, stop_ids=stops, **options), context_length(config, tokenizer)
 
 
 def context_length(config: Any, tokenizer: Any) -> int:
-    limit = getattr(config, "max_position_embeddings", None) or 2**20
+    limit = max(getattr(config, "max_position_embeddings", None) or 0, 0) or _NO_LIMIT  # XLNet's is -1
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":
         # Past this length the model changes the angles of all positions, so results would depend on the batch.
@@ -89,50 +83,102 @@ def context_length(config: Any, tokenizer: Any) -> int:
     return tokenizer.model_max_length if limit - 2 == tokenizer.model_max_length else limit
 
 
-def make_room(model: Any, tokenizer: Any) -> None:
-    """Gives the tokens that a chat template added their rows in the embeddings."""
-    if len(tokenizer) > len(model.get_input_embeddings().weight):
+def make_room(model: Any, tokenizer: Any) -> bool:
+    """Gives the tokens that a chat template added their rows in the embeddings. Returns whether any lacked one."""
+    if lacking := len(tokenizer) > len(model.get_input_embeddings().weight):
         model.resize_token_embeddings(len(tokenizer))
+    return lacking
 
 
 def load_model(
-    auto_class: Any, name: str, compute: Compute, *, lora_rank: int | None = None, **overrides: Any
+    auto_class: Any, name: str, compute: Compute, *, lora_rank: int | None = None, new_head: bool = False
 ) -> tuple[Any, set[str]]:
-    """The frozen model, with dropout off, and the names of the weights that its files lacked.
+    """The frozen model, with dropout off, and the names of the weights that start at random.
 
+    Only with `new_head` may there be any: a classifier then has one output, whatever head its files hold.
     If it is to run in bf16 with frozen matrices, they keep the type of their files, and go straight to the device.
     All else is in fp32. A peft adapter comes back merged into its base, so that it is part of the reference.
     """
-    with _loading(name), private.unmapped_files(), allocator.whole_models():
-        base, config = adapter_base(name), load_config(name, compute)
-        if base:  # an adapter that brings a classifier's head says nowhere else how many labels it has
-            heads = [w for key, w in load_peft_weights(name, "cpu").items() if key.endswith(_HEAD_WEIGHTS)]
-            overrides = ({"num_labels": len(heads[0])} if heads else {}) | overrides
+    with loading(name), private.unmapped_files(), allocator.whole_models():
+        config, adapter = load_config(name, compute), adapter_config(name)
+        if config.is_encoder_decoder and auto_class is not AutoModelForCausalLM:
+            raise UserError(f"{name} is an encoder-decoder model; a reward model must be a decoder or an encoder")
+        weights = adapters.read_weights(name) if adapter else {}
+        labels = adapters.label_count(weights)
+        if new_head or labels:
+            config.update({"num_labels": 1, "problem_type": None} if new_head else {"num_labels": labels})
+        # A language model's adapter may change the vocabulary head, so it is merged into a model that has one.
+        causal = adapter and not labels and (adapter.task_type == "CAUSAL_LM" or "lm_head" in "".join(weights))
         small = compute.tries_bf16(config) and lora_rank != 0
-        options = {"ignore_mismatched_sizes": overrides.pop("ignore_mismatched_sizes", False)}
-        config.update({"dtype": None, **overrides})  # the files know their type, and a config can be wrong about it
-        if getattr(config.get_text_config(), "attn_logit_softcapping", None):
-            options["attn_implementation"] = "eager"  # the default kernel leaves the cap out
-        model, info = auto_class.from_pretrained(
-            base or name,
-            config=config,
-            dtype="auto" if small and not base else torch.float32,
-            device_map=None if base or not compute.on_gpu else {"": compute.device},
-            output_loading_info=True,
-            trust_remote_code=compute.trust_remote_code,
-            **options,
-        )
-        missing = set(info["missing_keys"]) | {key for key, *_ in info["mismatched_keys"]}
-        stored = _stored_type(model, missing) if base or lora_rank is not None else model.dtype
-        if base:
-            model, missing = _merged(model, missing, name, compute)
+        model, info = _from_pretrained(AutoModelForCausalLM if causal else auto_class, name, config, compute, small)
+        new = set(info["missing_keys"]) | {key for key, *_ in info["mismatched_keys"]}
+        stored = _stored_type(model, new) if adapter or lora_rank is not None else model.dtype
+        if adapter:
+            tokens = len(load_tokenizer(name, compute)) if _adapter_has(name, "tokenizer_config.json") else 0
+            new -= adapters.merge(model, name, adapter, weights, tokens)
+        if causal and auto_class is not AutoModelForCausalLM:
+            model = _with_head(auto_class, model, compute)
+            new |= {key for key, _ in model.named_parameters() if not in_body(model, key)}
+        _check_weights(model, name, auto_class, info, new, new_head=new_head)
         model.config.dtype = stored
         for weight in model.parameters():
             if weight.dim() < 2:
                 weight.data = weight.data.float()
-            elif base and small and stored != torch.float32:
+            elif adapter and small and stored != torch.float32:
                 weight.data = rounded(weight.data, torch.bfloat16)
-        return model.to(compute.device).eval().requires_grad_(False), missing
+        return model.to(compute.device).eval().requires_grad_(False), new
+
+
+def _from_pretrained(auto_class: Any, name: str, config: Any, compute: Compute, small: bool) -> tuple[Any, Any]:
+    base, revision = base_of(name)
+    config.dtype = None  # the files know their type, and a config can be wrong about it
+    capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+    return auto_class.from_pretrained(
+        base,
+        revision=revision,
+        config=config,
+        dtype="auto" if small and base == name else torch.float32,
+        device_map={"": compute.device} if compute.on_gpu and base == name else None,
+        ignore_mismatched_sizes=True,  # transformers' own error does not name the weights
+        output_loading_info=True,
+        trust_remote_code=compute.trust_remote_code,
+        **{"attn_implementation": "eager"} if capped else {},  # the default kernel leaves the cap out
+    )
+
+
+def _with_head(auto_class: Any, source: Any, compute: Compute) -> Any:
+    """The very body of `source`, under a new head."""
+    with torch.device("meta"):
+        model = auto_class.from_config(source.config, trust_remote_code=compute.trust_remote_code)
+    setattr(model, model.base_model_prefix, source.base_model)
+    for module in model.modules():
+        if any(weight.is_meta for weight in module.parameters(recurse=False)):
+            module.to_empty(device=source.device, recurse=False).reset_parameters()
+    return model
+
+
+def _check_weights(model: Any, name: str, auto_class: Any, info: Any, new: set[str], *, new_head: bool) -> None:
+    """Refuses a model that is not the one in its files."""
+    kind = "a reward model or classifier"
+    if auto_class is AutoModelForCausalLM or new_head:
+        kind = "a backbone for a reward model" if new_head else "a causal language model"
+    own_class = getattr(model.config, "auto_map", {}).get(auto_class.__name__, "").rpartition(".")[2]
+    passed_over = own_class not in ("", type(model).__name__) and not hasattr(transformers, own_class)
+    advice = f" Its own class is {own_class}: set trust_remote_code to run that." if passed_over else ""
+    lacking = {key for key in new if not new_head or in_body(model, key)}
+    for key, found, expected in sorted(info["mismatched_keys"]):
+        if key in lacking:
+            raise UserError(
+                f"{name} has {key} in the shape {list(found)}, but its config gives {list(expected)}.{advice}"
+            )
+    if lacking:
+        headless = auto_class is not AutoModelForCausalLM and not any(in_body(model, key) for key in lacking)
+        advice = advice or (" Train one with `rlhf reward`." if headless else "")
+        raise UserError(f"{name} is not {kind}: it lacks {listed(lacking)}.{advice}")
+    if extra := unused(model, info["unexpected_keys"], new_head=new_head):
+        raise UserError(f"{name} is not {kind} as {type(model).__name__}, which would drop {listed(extra)}.{advice}")
+    if passed_over and auto_class is not AutoModelForCausalLM and own_class in (model.config.architectures or ()):
+        raise UserError(f"{name} may not score as {type(model).__name__} does.{advice}")
 
 
 def _stored_type(model: Any, missing: set[str]) -> torch.dtype:
@@ -144,13 +190,3 @@ def _stored_type(model: Any, missing: set[str]) -> torch.dtype:
         if all(torch.equal(row.to(dtype).float(), row) for matrix in matrices for row in (matrix[0], matrix[-1])):
             return dtype
     return torch.float32
-
-
-def _merged(model: Any, missing: set[str], adapter: str, compute: Compute) -> tuple[Any, set[str]]:
-    if getattr(PeftConfig.from_pretrained(adapter), "trainable_token_indices", None):
-        make_room(model, load_tokenizer(adapter, compute))
-    adapted = PeftModel.from_pretrained(model, adapter, torch_device="cpu")
-    saved = adapted.active_peft_config.modules_to_save or ()
-    model = adapted.merge_and_unload()
-    vars(model).pop("peft_config", None)
-    return model, {key for key in missing if not any(module in key for module in saved)}

@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from itertools import chain
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers import AutoModelForCausalLM
 
 from rlhf.data import Codec
 from rlhf.data.examples import Transcript
@@ -23,6 +23,7 @@ from rlhf.models.loading import load_model, load_text_side, make_room
 from rlhf.models.mode import Mode
 from rlhf.models.preparation import prepare
 from rlhf.models.probe import Probe
+from rlhf.models.sources import loading
 from rlhf.models.verification import EXACT, in_fp32, keep_passing, patch, reason, relative_error
 from rlhf.models.weights import Weights
 
@@ -53,11 +54,14 @@ class Policy:
         compute: Compute,
         lora_rank: int | None = None,
         token_rows: Sequence[int] = (),
+        *,
+        grown: bool = False,
     ) -> None:
         self.model, self.codec, self.compute = model, codec, compute
-        probe = Probe.of(model, codec.tokenizer, trains=lora_rank is not None)
-        _check_language_model(probe)
-        self.weights = Weights(model, lora_rank, token_rows)
+        with loading(model.name_or_path):
+            probe = Probe.of(model, codec.tokenizer, trains=lora_rank is not None)
+            _check_language_model(probe)
+        self.weights = Weights(model, lora_rank, token_rows, codec.stop_ids, grown=grown)
         self.backbone = prepare(probe, compute)
         self.head = Head(model.get_output_embeddings(), self.backbone.config, self.backbone.mode)
         _prepare_head(self.head, self.backbone, compute)
@@ -69,19 +73,15 @@ class Policy:
         compute: Compute | None = None,
         *,
         lora_rank: int | None = None,
-        format: Literal["auto", "chat", "raw"] = "auto",
-        chat_template: str | None = None,
         train_fresh_tokens: bool = False,
+        **text_options: Any,
     ) -> Self:
-        """`lora_rank` 0 trains all weights, and None loads the model for use only."""
+        """`lora_rank` 0 trains all weights, and None loads the model for use only. `text_options` are the codec's."""
         compute = compute or Compute()
-        model, missing = load_model(AutoModelForCausalLM, name, compute, lora_rank=lora_rank)
-        if missing:
-            raise UserError(f"{name} is not a causal language model: it lacks the weight {min(missing)}")
-        codec, _ = load_text_side(name, compute, format=format, chat_template=chat_template)
-        if chat_template:
-            make_room(model, codec.tokenizer)
-        return cls(model, codec, compute, lora_rank, codec.fresh_ids if train_fresh_tokens else ())
+        model, _ = load_model(AutoModelForCausalLM, name, compute, lora_rank=lora_rank)
+        codec, _ = load_text_side(name, compute, **text_options)
+        grown = bool(text_options.get("chat_template")) and make_room(model, codec.tokenizer)
+        return cls(model, codec, compute, lora_rank, codec.fresh_ids if train_fresh_tokens else (), grown=grown)
 
     def read(
         self, transcripts: Sequence[Transcript], temperature: float = 1.0, *, entropies: bool = False
@@ -97,13 +97,6 @@ class Policy:
 
     def save(self, folder: Path) -> None:
         """Writes a model that plain transformers loads, and that stops where this one does."""
-        try:
-            (generation := self.model.generation_config).validate(strict=True)
-        except ValueError:  # transformers loads sampling defaults that contradict each other, but will not save them
-            generation = self.model.generation_config = GenerationConfig(bos_token_id=generation.bos_token_id)
-        generation.eos_token_id = sorted(self.codec.stop_ids) or None
-        if generation.pad_token_id is None and self.codec.stop_ids:
-            generation.pad_token_id = min(self.codec.stop_ids)
         self.weights.save(folder, self.backbone.layers, self.backbone.mode.dtype)
         self.codec.save(folder)
 

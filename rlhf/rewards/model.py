@@ -8,13 +8,13 @@ from rlhf.rewards.completion import Completion
 
 
 class ModelReward:
-    """A one-number model gives its calibrated score, and a classifier the probability of `label`."""
+    """One output gives the calibrated score. Of several, `label` gives its probability, or in a regression its value."""
 
     def __init__(self, scorer: RewardModel, name: str, label: str | None = None) -> None:
         self.scorer, self.name = scorer, name
         self.shortened = 0  # texts so far that were beyond the model's context
         config = scorer.model.config
-        self._exclusive = config.problem_type != "multi_label_classification"
+        self._problem = config.problem_type
         self._label = _label_index(config.id2label, label, name) if config.num_labels > 1 else None
 
     def __call__(self, completions: Sequence[Completion]) -> list[float | None]:
@@ -24,7 +24,9 @@ class ModelReward:
         logits = self.scorer.logits(encoded.items)
         if self._label is None:
             return self.scorer.calibration(logits[:, 0]).tolist()
-        return (logits.softmax(-1) if self._exclusive else logits.sigmoid())[:, self._label].tolist()
+        if self._problem != "regression":
+            logits = logits.sigmoid() if self._problem == "multi_label_classification" else logits.softmax(-1)
+        return logits[:, self._label].tolist()
 
 
 def _label_index(labels: dict[int, str], wanted: str | None, name: str) -> int:

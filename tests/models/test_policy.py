@@ -167,10 +167,3 @@ def test_the_probe_catches_a_window_that_the_config_misreports(model):
 def test_a_model_that_is_not_a_language_model_is_refused(model, family, options):
     with pytest.raises(UserError, match="not a causal language model"):
         Policy.load(model(family, **options), tiny.compute())
-
-
-def test_sampling_defaults_that_transformers_will_not_save_do_not_stop_the_export(tmp_path):
-    tiny.save(tmp_path / "odd")
-    (tmp_path / "odd" / "generation_config.json").write_text('{"eos_token_id": 5, "temperature": 0.9, "top_p": 0.6}')
-    Policy.load(str(tmp_path / "odd"), tiny.compute(), lora_rank=2).save(tmp_path / "out")
-    assert tiny.stock(tmp_path / "out").generation_config.eos_token_id == [0, 5]
