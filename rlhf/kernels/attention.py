@@ -64,18 +64,25 @@ class Mask:
 def masked_attention(layer: Layer, queries: Tensor, keys: Tensor, values: Tensor, mask: Mask) -> Tensor:
     """All are [rows, key heads, tokens, features]. Query heads count as more queries, so keys are never repeated."""
     (rows, key_heads, length, features), size = queries.shape, keys.shape[-1]
-    queries, repeats = queries.reshape(rows * key_heads, -1, size), features // size
     if layer.softcap or (keys.is_cpu and (keys.shape[2] <= PLAIN_KEYS or not keys.requires_grad)):
-        bias, keys = mask.bias(layer.window, key_heads, repeats, queries.dtype), keys.flatten(0, 1).mT
-        if layer.softcap:
-            scores = (queries.bmm(keys) * (layer.scaling / layer.softcap)).tanh() * layer.softcap + bias
-        else:
-            scores = bias.baddbmm(queries, keys, alpha=layer.scaling)
-        mixed = scores.softmax(-1).to(values.dtype).bmm(values.flatten(0, 1))
+        mixed = attention_weights(layer, queries, keys, mask).bmm(values.flatten(0, 1))
     else:
-        bias, queries = mask.bias(layer.window, 1, repeats, queries.dtype), queries.unflatten(0, (rows, -1))
-        mixed = F.scaled_dot_product_attention(queries, keys, values, bias[:, None], scale=layer.scaling)
+        bias = mask.bias(layer.window, 1, features // size, queries.dtype)[:, None]
+        queries = queries.reshape(rows, key_heads, -1, size)
+        mixed = F.scaled_dot_product_attention(queries, keys, values, bias, scale=layer.scaling)
     return mixed.reshape(rows, key_heads, length, -1)
+
+
+def attention_weights(layer: Layer, queries: Tensor, keys: Tensor, mask: Mask) -> Tensor:
+    """[rows × key heads, tokens × query heads of each, keys]."""
+    (rows, key_heads, _, features), size = queries.shape, keys.shape[-1]
+    bias = mask.bias(layer.window, key_heads, features // size, queries.dtype)
+    queries, keys = queries.reshape(rows * key_heads, -1, size), keys.flatten(0, 1).mT
+    if layer.softcap:
+        scores = (queries.bmm(keys) * (layer.scaling / layer.softcap)).tanh() * layer.softcap + bias
+    else:
+        scores = bias.baddbmm(queries, keys, alpha=layer.scaling)
+    return scores.softmax(-1).to(queries.dtype)
 
 
 class Gather:

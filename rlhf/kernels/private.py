@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_map
 __all__ = ["DispatchMode", "tree_map"]
 
 HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
+HAS_FBGEMM = "fbgemm" in torch.backends.quantized.supported_engines  # which has the fast `embedding_bag`
 _TYPICAL_ROWS = 256
 
 # oneDNN and PyTorch's wrapper of it each keep kernels for 1024 shapes, and read these on first use. Packed rows
