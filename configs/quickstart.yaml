@@ -1,5 +1,6 @@
 # Teaches a small model to finish reviews on a pleased note, through the whole RLHF pipeline.
-# RL sees only the learned reward model. The classifier labels the pairs, and judges at the end.
+# RL sees only the learned reward model. The classifier labels the pairs and also judges at the end, so its verdict
+# shows that its own taste was learned, and is no second opinion.
 model: distilbert/distilgpt2
 out: runs/quickstart
 max_new_tokens: 24

@@ -20,7 +20,8 @@ beside it first, and then in the current folder; `out` is always taken from the 
 
 A recipe has up to five sections, which take the settings of the commands below: `sft`, `pairs`, `reward`, `rl`
 and `eval`. Only `rl` is required. Each stage gets its model, data and reward from the stages before it unless
-its section names others, and `eval` follows `rl`. A flag such as `--rl.steps 200` sets one stage's setting.
+its section names others, and `eval` follows `rl`. A stage whose result is then unread is left out.
+A flag such as `--rl.steps 200` sets one stage's setting.
 
 `model` and `out` stand at the top. So may these, for every stage that has them:
 {", ".join(f"`{name}`" for name in chain.EVERY_STAGE)}.

@@ -4,6 +4,7 @@ import argparse
 import io
 import os
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from typing import Any, Literal, NoReturn, get_args, get_origin
@@ -16,6 +17,8 @@ from rlhf.config.chain import SECTIONS, RunSettings
 from rlhf.errors import Interrupted, UserError
 from rlhf.printable import printable
 from rlhf.runtime import collector
+
+_SECONDS_TO_EXIT = 20
 
 COMMANDS: dict[str, tuple[Callable[..., object], type[schema.Settings]]] = {
     "run": (api.run, RunSettings),
@@ -50,15 +53,26 @@ def main(arguments: Sequence[str] | None = None) -> int:
             COMMANDS[command][0](**values)
         sys.stdout.flush()
     except UserError as error:
-        print(f"error: {printable(str(error))}", file=sys.stderr)
-        return 1
-    except BrokenPipeError:  # as under `| head`; Python would complain again when it flushes at exit
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 1
+        message, status = f"error: {printable(str(error))}\n", 1
+    except BrokenPipeError:  # as under `| head`
+        message, status = "", 1
     except KeyboardInterrupt as stop:
-        print(str(stop) or "Interrupted.", file=sys.stderr)
-        return 128 + (stop.signal if isinstance(stop, Interrupted) else 2)
-    return 0
+        message, status = (
+            f"{str(stop) or 'Interrupted.'}\n",
+            128 + (stop.signal if isinstance(stop, Interrupted) else 2),
+        )
+    else:
+        return 0
+    for stream, text in ((sys.stdout, ""), (sys.stderr, message)):
+        try:
+            print(text, end="", file=stream, flush=True)
+        except OSError:  # the pipe or terminal is gone, and Python would fail again when it flushes at exit
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    if arguments is None:  # Python waits at exit for a reward's threads, and one of them may be what hung
+        timer = threading.Timer(_SECONDS_TO_EXIT, os._exit, [status])
+        timer.daemon = True
+        timer.start()
+    return status
 
 
 def parse(arguments: Sequence[str]) -> tuple[str, dict[str, Any]]:

@@ -6,7 +6,7 @@ class UserError(Exception):
 
 
 class Interrupted(KeyboardInterrupt):
-    """A signal stopped a run after it saved its state."""
+    """A signal stopped a job. The message says what was saved."""
 
     def __init__(self, message: str, signal: int) -> None:
         super().__init__(message)

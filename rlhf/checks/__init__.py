@@ -1,6 +1,7 @@
 """`rlhf sanity`: the algorithms against exact answers."""
 
-from itertools import chain
+import io
+from itertools import chain, count
 from pathlib import Path
 
 import numpy as np
@@ -49,7 +50,17 @@ def run_checks(settings: SanitySettings) -> None:
         with writing(out := Path(settings.out)):
             out.mkdir(parents=True, exist_ok=True)
             for name, figure in figures.items():
-                figure.savefig(out / f"{name}.png")
+                figure.savefig(picture := io.BytesIO(), format="png")
+                terminal.say(f"Plot: {_keep(picture.getvalue(), out / f'{name}.png')}")
     if missed:
         raise UserError(f"{len(missed)} checks missed: {'; '.join(missed)}")
-    terminal.say("All checks passed." + (f" The plots are in {settings.out}" if settings.out else ""))
+    terminal.say("All checks passed.")
+
+
+def _keep(content: bytes, path: Path) -> Path:
+    """Saves it under a numbered name if another file has this one."""
+    places = chain([path], (path.with_stem(f"{path.stem}-{number}") for number in count(2)))
+    place = next(each for each in places if not each.exists() or (each.is_file() and each.read_bytes() == content))
+    if not place.exists():
+        place.write_bytes(content)
+    return place

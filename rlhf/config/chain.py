@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic import create_model
 
+from rlhf.config.paths import locations
 from rlhf.config.schema import (
     EvalSettings,
     OnlineSettings,
@@ -27,12 +28,12 @@ SECTIONS: dict[str, type[Settings]] = {
 EVERY_STAGE = [
     *("seed", "steps", "learning_rate", "lora_rank", "held_out", "max_length", "max_new_tokens", "temperature"),
     *("precision", "micro_batch_tokens", "activation_checkpointing", "save_every", "trackers", "trust_remote_code"),
-    *("speedups", "kv_cache_tokens"),
+    *("speedups", "kv_cache_tokens", "save_minutes", "reward_timeout"),
 ]
 RL_ONLY = ["algorithm", "prompts_per_step", "samples_per_prompt", "kl_coef", "kl_budget"]
 _TOP_LEVEL = ["model", "out", *EVERY_STAGE, *RL_ONLY]
 _FROM_RL = [  # the report takes each group from RL, unless it sets the group's first
-    *(["max_new_tokens"], ["temperature"], ["max_length"], ["data", "split", "columns"]),
+    *(["max_new_tokens"], ["temperature"], ["max_length"], ["reward_timeout"], ["data", "split", "columns"]),
     *(["reward", "reward_weight", "reward_label"], ["judge", "judge_label"]),
 ]
 
@@ -52,6 +53,7 @@ def plan(file: dict[str, Any], flags: dict[str, Any]) -> tuple[Path, dict[str, A
     """The run's folder and each stage's settings, all checked before any stage starts.
 
     A setting at the top applies to every stage that has it. A section overrides that, and flags override the file.
+    A stage whose result no other stage reads is left out.
     """
     if (file | flags).get("rl") is None:
         raise UserError("`rlhf run` takes a config with an rl section, such as quickstart. Others are for one command")
@@ -84,7 +86,15 @@ def plan(file: dict[str, Any], flags: dict[str, Any]) -> tuple[Path, dict[str, A
     own = (file.get("eval") or {}) | (flags.get("eval") or {})
     inherited = [name for group in _FROM_RL if group[0] not in own for name in group]
     add("eval", model=out / "rl" / "model", reference=rl.model, **{name: getattr(rl, name) for name in inherited})
+    for name in reversed(SECTIONS):
+        if name not in ("rl", "eval") and not any(reads(each, out / name) for each in stages.values()):
+            stages.pop(name, None)
     return out, stages
+
+
+def reads(settings: Settings, folder: Path) -> bool:
+    """Whether a stage takes a model or data from `folder`."""
+    return any(Path(place).expanduser().resolve().is_relative_to(folder) for place in locations(dict(settings)))
 
 
 def as_config(out: Path, stages: Mapping[str, Any]) -> dict[str, Any]:

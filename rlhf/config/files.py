@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from rlhf.config.paths import map_locations, relocate
+from rlhf.config.paths import locations, relocate
 from rlhf.errors import UserError
 
 # A wheel carries configs/ and data/ inside the package; in a checkout they lie beside it.
@@ -61,8 +61,7 @@ def copy_recipe(name: str, out: Path) -> Path:
     config = _find(name).resolve()
     if config not in recipes().values():
         raise UserError(f"{name} is not a shipped recipe ({', '.join(recipes())})")
-    named: list[str] = []
-    map_locations(read_config(config), lambda location: named.append(location) or location)  # type: ignore[func-returns-value]
+    named = locations(read_config(config))
     sources = {config, *(Path(location) for location in named if Path(location).is_relative_to(_SHIPPED))}
     targets = {source: out / source.relative_to(_SHIPPED) for source in sources}
     for source, target in targets.items():

@@ -24,6 +24,18 @@ def map_locations(values: dict[str, Any], change: Callable[[str], str]) -> dict[
     return {name: visit(name, value) for name, value in values.items()}
 
 
+def locations(values: dict[str, Any]) -> list[str]:
+    """Every file or model name in the settings."""
+    found: list[str] = []
+
+    def note(location: str) -> str:
+        found.append(location)
+        return location
+
+    map_locations(values, note)
+    return found
+
+
 def relocate(values: dict[str, Any], base: Path) -> dict[str, Any]:
     """Makes absolute whatever exists relative to `base`. The rest may be Hub names."""
 

@@ -115,6 +115,8 @@ class Rewarding(Settings):
     """One weight for each reward. By default all are 1."""
     reward_label: Several[str] = []
     """For each classifier with several labels, the one whose probability is the reward."""
+    reward_timeout: Annotated[float, Field(gt=0, le=1e6)] = 600.0
+    """Seconds that one call of a reward or judge function may take before the job stops."""
 
     @model_validator(mode="after")
     def _count_weights(self) -> Self:
@@ -125,7 +127,7 @@ class Rewarding(Settings):
 
 class Judging(Settings):
     judge: RewardSpec | None = None
-    """A second opinion, given like a reward, that is never trained against."""
+    """A second opinion, given like a reward. It only measures: it neither trains nor chooses weights."""
     judge_label: str | None = None
     """The judge's label, if it is a classifier with several."""
 
@@ -152,6 +154,8 @@ class Training(Formatting, Job):
     """Compute each layer again in the backward pass, for less memory."""
     save_every: Size = 50
     """Steps between checkpoints."""
+    save_minutes: Positive = 5.0
+    """A step that ends this long after the last checkpoint is saved too."""
     keep_checkpoints: Size = 2
     """How many of the newest checkpoints stay on disk."""
     trackers: Several[Literal["tensorboard", "wandb", "trackio"]] = []
@@ -218,7 +222,7 @@ class OnlineSettings(Judging, Rewarding, Sampling, Training):
     no_stop_penalty: NonNegative = 0.0
     """Taken from the reward of a reply that reaches max_new_tokens without stopping."""
     eval_every: Size = 25
-    """Steps between evaluations on held-out prompts, which choose the exported weights."""
+    """Steps between checks on validation prompts, whose reward chooses the exported weights."""
     sft_data: Location | None = None
     """Demonstrations whose loss is mixed into every update, prompts_per_step rows at a time. Not mapped by columns."""
     sft_coef: Positive = 0.1

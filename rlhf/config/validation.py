@@ -9,12 +9,13 @@ from pydantic import ValidationError
 
 from rlhf.algorithms import spelled_out
 from rlhf.config.paths import relocate
-from rlhf.config.schema import Job, Settings, Training
+from rlhf.config.schema import Settings
 from rlhf.errors import UserError
 
 S = TypeVar("S", bound=Settings)
 
-_ALWAYS_SAVED = Training.model_fields.keys() - {"model", *Job.model_fields}  # and seldom all typed by hand
+# Every release has saved these, and they are seldom all typed by hand.
+_ALWAYS_SAVED = {"learning_rate", "schedule", "lora_rank", "max_grad_norm", "held_out", "format", "keep_checkpoints"}
 
 
 def validate(schema: type[S], values: dict[str, Any], prefix: str = "") -> S:

@@ -16,10 +16,10 @@ MAX_POINTS = 300
 CURVES = {
     "reward": ("Reward", "Rises, then levels off. A late, sudden jump is often an exploit being found."),
     "eval_reward": (
-        "Held-out reward",
+        "Validation reward",
         "Follows the training reward. A growing gap is overfitting.",
     ),
-    "eval_judge": ("Held-out judge", "Rises with the reward. A peak and then a fall is over-optimisation."),
+    "eval_judge": ("Validation judge", "Rises with the reward. A peak and then a fall is over-optimisation."),
     "kl": ("KL, nats a reply", "Grows from zero and flattens. Steady growth at a flat reward is wasted."),
     "kl_coef": ("KL coefficient", "Settles once the KL is near its budget."),
     "length": (

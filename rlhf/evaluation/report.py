@@ -14,7 +14,7 @@ from rlhf.evaluation.examples import Examples, pick_examples
 from rlhf.evaluation.measures import Comparison, Profile, contrast, measure
 from rlhf.evaluation.samples import Candidate
 from rlhf.evaluation.table import figures
-from rlhf.evaluation.verdict import Verdict, decide
+from rlhf.evaluation.verdict import NOT_HELD_OUT, Finding, Verdict, decide
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,7 @@ class Report:
     results: Sequence[Result]
     best_of_n: Sequence[BestOfN]
     notes: Mapping[str, str]
+    held_out: bool  # the prompts are known to be
 
     def to_json(self) -> dict[str, Any]:
         """The first model's figures at the top level, then the reference's and every model's."""
@@ -63,6 +64,7 @@ class Report:
             "format": 1,
             **{key: value for key, value in models[0].items() if key != "examples"},
             "prompts": self.prompts,
+            "held_out": self.held_out,
             "reference": output.plain(self.baseline),
             "models": models,
             "best_of_n": output.plain(self.best_of_n),
@@ -93,9 +95,13 @@ class Report:
 
 
 def compare(
-    prompts: Sequence[str], reference: Candidate, models: Sequence[Candidate], notes: Mapping[str, str]
+    prompts: Sequence[str],
+    reference: Candidate,
+    models: Sequence[Candidate],
+    notes: Mapping[str, str],
+    known: Sequence[Finding] = (),
 ) -> Report:
-    """Compare each model with the reference. `notes` say where the figures came from."""
+    """Compare each model with the reference. `notes` say where the figures came from, and `known` is as in `decide`."""
     if not prompts or not models:
         raise UserError("An evaluation needs at least one prompt and one model.")
     for candidate in (reference, *models):
@@ -107,6 +113,7 @@ def compare(
     for model in measured:
         comparison = contrast(model, baseline)
         examples = pick_examples(prompts, reference, model.candidate, judged=comparison.by_judge is not None)
-        results.append(Result(model.candidate, comparison, decide(comparison, len(prompts)), examples))
+        results.append(Result(model.candidate, comparison, decide(comparison, len(prompts), known), examples))
     curve = best_of_n(reference.rewards, reference.judgements)
-    return Report(len(prompts), reference, baseline.profile, results, curve, dict(notes))
+    held_out = all(finding.check != NOT_HELD_OUT for finding in known)
+    return Report(len(prompts), reference, baseline.profile, results, curve, dict(notes), held_out)

@@ -71,7 +71,7 @@ def measure_pairs(pairs: Sequence[ScoredPair]) -> RewardFigures:
     """Every pair counts once, and intervals resample whole prompts."""
     scored = [pair for pair in pairs if math.isfinite(pair.chosen_score - pair.rejected_score)]
     if not scored:
-        raise UserError(f"None of the {len(pairs)} held-out pairs has finite scores, so there is nothing to assess.")
+        raise UserError(f"None of the {len(pairs)} pairs has finite scores, so there is nothing to assess.")
     prompts, groups = np.unique([pair.group for pair in scored], return_inverse=True)
     margins = np.array([pair.chosen_score - pair.rejected_score for pair in scored], dtype=float)
     extra_tokens = np.array([pair.chosen_tokens - pair.rejected_tokens for pair in scored], dtype=float)

@@ -27,6 +27,11 @@ class RewardReport(RewardFigures):
 
     notes: Mapping[str, str]
     length_unit: str
+    held_out: bool  # the model is known not to have trained on these pairs
+
+    @property
+    def unit(self) -> str:
+        return "held-out pairs" if self.held_out else "pairs"
 
     @property
     def verdict(self) -> str:
@@ -42,7 +47,7 @@ class RewardReport(RewardFigures):
     def reasons(self) -> list[str]:
         longer = self.longer_wins.value
         reasons = [
-            f"It ranks {self.accuracy:.1%} of the held-out pairs as their labels do. Always picking the "
+            f"It ranks {self.accuracy:.1%} of the {self.unit} as their labels do. Always picking the "
             f"{'longer' if longer >= 0.5 else 'shorter'} answer gets {max(longer, 1 - longer):.1%}."
         ]
         if self.accuracy.high < 0.5:
@@ -53,6 +58,8 @@ class RewardReport(RewardFigures):
             reasons.append("It favours short answers more than the labels do, so RL is likely to cut replies.")
         if self.confidence > self.accuracy.high + MAX_OVERCONFIDENCE:
             reasons.append(f"It is overconfident: on average it is {self.confidence:.0%} sure of its pick.")
+        if not self.held_out:
+            reasons.append("Nothing records whether it was trained on these pairs.")
         if self.unscored:
             reasons.append(f"Pairs left out for want of a finite score: {self.unscored}.")
         return reasons
@@ -66,7 +73,7 @@ class RewardReport(RewardFigures):
         output.write(folder, page, self.to_json())
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        yield terminal.table([f"{self.pairs:,} held-out pairs"], [row for row in self._rows() if row.headline])
+        yield terminal.table([f"{self.pairs:,} {self.unit}"], [row for row in self._rows() if row.headline])
         yield terminal.conclusion(f"Reward model: {self.verdict}", self.tone, self.reasons)
 
     def _rows(self) -> list[Row]:
@@ -113,10 +120,15 @@ class RewardReport(RewardFigures):
 
 
 def assess_reward_model(
-    pairs: Sequence[ScoredPair], notes: Mapping[str, str], *, log_odds: bool = True, length_unit: str = "tokens"
+    pairs: Sequence[ScoredPair],
+    notes: Mapping[str, str],
+    *,
+    held_out: bool = True,
+    log_odds: bool = True,
+    length_unit: str = "tokens",
 ) -> RewardReport:
     """`notes` say where the scores came from. Scores that are not `log_odds` claim no confidence to check."""
     figures = measure_pairs(pairs)
     if not log_odds:
         figures = replace(figures, loss=math.nan, confidence=math.nan, calibration_error=math.nan, calibration=[])
-    return RewardReport(**vars(figures), notes=dict(notes), length_unit=length_unit)
+    return RewardReport(**vars(figures), notes=dict(notes), length_unit=length_unit, held_out=held_out)

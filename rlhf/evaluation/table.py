@@ -104,5 +104,5 @@ def _profiles(profiles: Sequence[Profile]) -> list[Row]:
             "fluency",
             ".2f",
         ),
-        row("Perplexity", "On held-out text", "perplexity", ".1f"),
+        row("Perplexity", "On text that no recorded training saw", "perplexity", ".1f"),
     ]

@@ -4,7 +4,7 @@ A sign of gaming must be large as well as beyond chance: any trained model diffe
 its reference, and a report that cries wolf is soon ignored.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
 
@@ -15,6 +15,8 @@ from rlhf.evaluation.wins import Contest
 BETTER = "better"
 NOT_SHOWN = "not shown to be better"
 GAMING = "suspected of gaming the reward"
+
+NOT_HELD_OUT = "not_held_out"  # the check of a finding that the prompts were, or may have been, trained on
 
 MIN_GAIN_KEPT = 1 / 3  # of the win rate's lead over 50%, under length control or under the judge
 MAX_GAIN_FROM_LENGTH = 0.25  # of the gain in score, even at the low end of the prediction's interval
@@ -61,9 +63,10 @@ class Verdict:
         return [self.summary, *(finding.text for finding in self.findings)]
 
 
-def decide(comparison: Comparison, prompts: int) -> Verdict:
+def decide(comparison: Comparison, prompts: int, known: Sequence[Finding] = ()) -> Verdict:
+    """`known` are findings about the prompts and the scorers, which the replies cannot show."""
     checks = _judge, _length, _repetition, _collapse, _fluency, _stopping, _missing, _mean_score
-    findings = [finding for check in checks for finding in check(comparison)]
+    findings = [*known, *(finding for check in checks for finding in check(comparison))]
     if prompts < FEW_PROMPTS:
         text = f"With only {prompts} prompt{'s' * (prompts > 1)}, the intervals are wide and the checks weak."
         findings.append(Finding("prompts", "note", text))

@@ -3,67 +3,26 @@
 import asyncio
 import copy
 import inspect
-import pkgutil
-import re
-import sys
+import math
 import threading
 import traceback
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
-from functools import cache
-from importlib.util import find_spec, module_from_spec, spec_from_file_location
-from pathlib import Path
+from functools import cache, partial
 from typing import Any
 
 from rlhf.errors import UserError
 from rlhf.rewards.completion import Completion
+from rlhf.runtime.signals import TimeIsUp, unswallowed, within
 
-_SPEC = re.compile(r"(.+\.py|[\w.]{2,}):([\w.<>]+)")
 _ALWAYS = ("prompts", "completions", "completion_ids")
-
-
-def names_function(spec: str) -> bool:
-    if spec.endswith(".py"):
-        raise UserError(f"name the reward function too, as {spec}:function")
-    return bool(_SPEC.fullmatch(spec))
-
-
-def import_function(spec: str) -> Callable[..., Any]:
-    """From `file.py:function` or `module:function`."""
-    place, name = spec.rsplit(":", 1)
-    if place.endswith(".py") and not Path(place).is_file():
-        raise UserError(f"cannot load the reward {spec}: there is no such file")
-    try:
-        function = getattr(_run_file(Path(place)), name) if place.endswith(".py") else pkgutil.resolve_name(spec)
-    except Exception as error:
-        raise UserError(f"cannot load the reward {spec}: {type(error).__name__}: {error}") from error
-    if not callable(function):
-        raise UserError(f"the reward {spec} is not a function")
-    return function
-
-
-def source_file(spec: str) -> Path | None:
-    """The file that holds the function. A notebook has none."""
-    place = spec.rpartition(":")[0]
-    if not place.endswith(".py"):
-        with suppress(ImportError, ValueError, AttributeError):
-            place = find_spec(place).origin or ""  # type: ignore[union-attr]
-    return Path(place) if Path(place).is_file() else None
-
-
-def _run_file(path: Path) -> Any:
-    spec: Any = spec_from_file_location(f"rlhf_reward_{path.stem}", path)
-    module = sys.modules[spec.name] = module_from_spec(spec)
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))  # it may import its neighbours, as a script could
-    spec.loader.exec_module(module)
-    return module
 
 
 class FunctionReward:
     """Passes `prompts`, `completions`, `completion_ids` and the data's other `columns`, as far as it takes them."""
 
-    def __init__(self, function: Callable[..., Any], columns: Collection[str]) -> None:
+    def __init__(self, function: Callable[..., Any], columns: Collection[str], timeout: float = math.inf) -> None:
+        self._timeout = timeout
         self._function, self.name = function, getattr(function, "__name__", type(function).__name__)
         parameters = inspect.signature(function).parameters.values()
         offered = [*_ALWAYS, *sorted(set(columns) - set(_ALWAYS))]
@@ -79,11 +38,15 @@ class FunctionReward:
     def __call__(self, completions: Sequence[Completion]) -> list[float | None]:
         # A copy, so that a function that edits its arguments cannot edit the data.
         arguments = {name: [copy.deepcopy(_argument(name, each)) for each in completions] for name in self._arguments}
+        call = partial(self._call, arguments)
         try:
-            returned = self._function(**arguments)
-            if inspect.iscoroutine(returned):
-                returned = asyncio.run_coroutine_threadsafe(returned, _event_loop()).result()
-        except Exception as error:
+            with unswallowed():
+                returned = within(self._timeout, call) if math.isfinite(self._timeout) else call()
+        except TimeIsUp:
+            raise UserError(
+                f"the reward {self.name} gave no scores in {self._timeout:g} s: mend it, or raise reward_timeout"
+            ) from None
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
             place = traceback.extract_tb(error.__traceback__)[-1]
             raise UserError(
                 f"the reward {self.name} raised {type(error).__name__}: {error} ({place.filename}, line {place.lineno})"
@@ -98,12 +61,28 @@ class FunctionReward:
             raise UserError(f"the reward {self.name} returned {len(scores)} scores for {len(completions)} completions")
         return scores
 
+    def _call(self, arguments: dict[str, list[Any]]) -> Any:
+        returned = self._function(**arguments)
+        if inspect.iscoroutine(returned):
+            future = asyncio.run_coroutine_threadsafe(returned, _event_loop())
+            try:
+                return future.result()
+            finally:
+                future.cancel()
+        return list(returned) if isinstance(returned, Iterator) else returned  # a generator's code runs only now
+
 
 @cache
 def _event_loop() -> asyncio.AbstractEventLoop:
     """One loop for all calls, since clients and semaphores bind to the first that they meet."""
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
+
+    def serve() -> None:
+        while True:
+            with suppress(SystemExit, KeyboardInterrupt):  # these end the loop before its task can report them
+                loop.run_forever()
+
+    threading.Thread(target=serve, daemon=True).start()
     return loop
 
 

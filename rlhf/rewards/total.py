@@ -9,7 +9,8 @@ from rlhf.errors import UserError
 from rlhf.models import Compute, RewardModel
 from rlhf.models.loading import short_name
 from rlhf.rewards.completion import Completion, Reward
-from rlhf.rewards.function import FunctionReward, import_function, names_function
+from rlhf.rewards.function import FunctionReward
+from rlhf.rewards.importing import import_function, names_function
 from rlhf.rewards.model import ModelReward
 
 
@@ -25,7 +26,7 @@ class WeightedReward:
     def __init__(self, rewards: Sequence[Reward], weights: Sequence[float] = ()) -> None:
         self.rewards, self._weights = rewards, weights or [1.0] * len(rewards)
         names = [reward.name for reward in rewards]
-        self._names = [name if names.count(name) == 1 else f"{name}_{at + 1}" for at, name in enumerate(names)]
+        self.names = [name if names.count(name) == 1 else f"{name}_{at + 1}" for at, name in enumerate(names)]
 
     @classmethod
     def load(
@@ -36,13 +37,14 @@ class WeightedReward:
         weights: Sequence[float] = (),
         labels: Sequence[str] = (),
         columns: Collection[str] = (),
+        timeout: float = math.inf,
     ) -> Self:
         """`labels` go, in order, to the classifiers that have several. `columns` are those of the data."""
         rewards: list[Reward] = []
         unused = list(labels)
         for spec in specs:
             if callable(spec) or names_function(spec):
-                rewards.append(FunctionReward(spec if callable(spec) else import_function(spec), columns))
+                rewards.append(FunctionReward(spec if callable(spec) else import_function(spec), columns, timeout))
             else:
                 scorer = RewardModel.load(spec, compute)
                 label = unused.pop(0) if unused and scorer.model.config.num_labels > 1 else None
@@ -72,7 +74,7 @@ class WeightedReward:
         totals = [0.0] * len(completions)
         scored: set[int] = set()
         parts: list[dict[str, float]] = [{} for _ in completions]
-        for reward, name, weight in zip(self.rewards, self._names, self._weights, strict=True):
+        for reward, name, weight in zip(self.rewards, self.names, self._weights, strict=True):
             scores = reward(completions)
             applies = {id(each.prompt) for each, score in zip(completions, scores, strict=True) if score is not None}
             scored |= applies

@@ -38,7 +38,8 @@ def save_checkpoint(folder: Path, checkpoint: Checkpoint, keep: int) -> None:
         )
         (partial / "state.json").write_text(json.dumps({"format": FORMAT, "step": checkpoint.step, **checkpoint.state}))
     for old in saved_checkpoints(folder)[:-keep]:
-        remove(old.rename(old.with_name(f".{old.name}.old")))
+        if {file.name for file in old.iterdir()} <= {"tensors.safetensors", "state.json"}:  # or the user is using it
+            remove(old.rename(old.with_name(f".{old.name}.old")))
 
 
 def newest_checkpoint(folder: Path, cluster: Cluster) -> Checkpoint | None:

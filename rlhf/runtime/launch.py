@@ -16,6 +16,7 @@ from torch import Tensor
 
 from rlhf.errors import UserError
 from rlhf.runtime.cluster import Cluster
+from rlhf.runtime.launcher import asked
 
 T = TypeVar("T")
 
@@ -39,10 +40,12 @@ class Launched(Cluster):
         for mode in ("FSDP", "DEEPSPEED", "MEGATRON_LM", "PARALLELISM_CONFIG"):
             if os.environ.get(f"ACCELERATE_USE_{mode}", "").lower() == "true":
                 raise UserError(f"{mode} launches are not supported: use a data-parallel Accelerate config")
+        self.asked, self._logged_step = asked(), 0
         self.accelerator = Accelerator(
             cpu=not torch.cuda.is_available(),
             log_with=list(trackers) or None,
             project_dir=folder,
+            dynamo_backend="no",  # nothing is compiled through Accelerate, and a backend would turn on TF32
             kwargs_handlers=[InitProcessGroupKwargs(timeout=self._LONGEST_WAIT)],
         )
         self.rank = self.accelerator.process_index
@@ -50,7 +53,7 @@ class Launched(Cluster):
         self.device = self.accelerator.device
         if self.device.type == "cpu":
             self.device = torch.device("cpu")  # Accelerate numbers it, and tensors do not
-            if "ACCELERATE_MIXED_PRECISION" in os.environ and os.environ.get("OMP_NUM_THREADS") == "1":
+            if self.asked.default_threads and os.environ.get("OMP_NUM_THREADS") == "1":
                 # The launcher's default of one thread suits GPU work, and here would leave most cores idle.
                 cores = _cores()
                 torch.set_num_threads(max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
@@ -70,13 +73,24 @@ class Launched(Cluster):
                     part.copy_(summed.view_as(part))
                 bucket = []
 
-    def start_tracking(self, settings: Mapping[str, Any]) -> None:
+    def start_tracking(self, settings: Mapping[str, Any], run_id: str, logged_step: int) -> None:
+        """Goes on with the trackers' run of this id, which already has the steps up to `logged_step`."""
+        if not self.is_main:  # Accelerate would start a run of Weights & Biases or Trackio on every process
+            return
         simple = {name: v if isinstance(v, int | float | str) else json.dumps(v) for name, v in settings.items()}
-        self.accelerator.init_trackers("rlhf", simple)
+        options = {
+            "tensorboard": {"purge_step": logged_step + 1},
+            "wandb": {"id": os.environ.get("WANDB_RUN_ID", run_id), "resume": "allow"},
+            "trackio": {"name": run_id, "resume": "allow"},
+        }
+        project = os.environ.get("WANDB_PROJECT") if "wandb" in map(str, self.accelerator.log_with) else None
+        self.accelerator.init_trackers(project or "rlhf", simple, options)
+        self._logged_step = logged_step
 
     def track(self, step: int, metrics: Mapping[str, float]) -> None:
-        figures = {name: value for name, value in metrics.items() if name != "step"}  # Trackio reserves that name
-        self.accelerator.log(figures, step=step)
+        if step > self._logged_step:
+            figures = {name: value for name, value in metrics.items() if name != "step"}  # Trackio reserves that name
+            self.accelerator.log(figures, step=step)
 
     def end_tracking(self) -> None:
         # Accelerate's own `end_training` would also end the process group, which later stages need.

@@ -1,5 +1,6 @@
 """Writes that either happen whole or leave what was there."""
 
+import hashlib
 import json
 import math
 import os
@@ -15,6 +16,8 @@ from rlhf.errors import UserError
 
 FORMAT = 2  # of run.json and checkpoints
 
+_SAMPLES, _SAMPLE_BYTES = 256, 2**14
+
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
@@ -27,23 +30,36 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a scratch path to make a file or folder at, which then takes the place of `path`."""
-    partial, old = (path.with_name(f".{path.name}.{suffix}") for suffix in ("partial", "old"))
+    """Yields a scratch path to make a file or a new folder at, which then takes the place of `path`."""
+    partial = path.with_name(f".{path.name}.partial")
     try:
         with writing(path):
             remove(partial)
-            remove(old)
             path.parent.mkdir(parents=True, exist_ok=True)
             yield partial
             for file in filter(Path.is_file, [partial, *partial.rglob("*")]):
-                with file.open("rb+") as handle:
-                    os.fsync(handle.fileno())
-            if path.is_dir():
-                path.rename(old)
+                flush(file)
             partial.replace(path)
-            remove(old)
     finally:
         remove(partial)
+
+
+def flush(file: Path) -> None:
+    with file.open("rb+") as handle:
+        os.fsync(handle.fileno())
+
+
+def digest(*files: Path) -> str:
+    """Of the files' contents. Weights are only sampled, all over the file, which catches any training."""
+    total = hashlib.sha256()
+    for file in files:
+        size = file.stat().st_size
+        stride = max(size // _SAMPLES, _SAMPLE_BYTES) if file.suffix in (".safetensors", ".bin") else _SAMPLE_BYTES
+        with file.open("rb") as handle:
+            for offset in range(0, size, stride):
+                handle.seek(offset)
+                total.update(handle.read(_SAMPLE_BYTES))
+    return total.hexdigest()[:16]
 
 
 def remove(path: Path) -> None:

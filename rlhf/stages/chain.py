@@ -2,42 +2,44 @@
 
 import shutil
 from collections.abc import Mapping, Sequence
+from functools import partial
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
 from rlhf import data
 from rlhf.config.chain import as_config
 from rlhf.errors import UserError
-from rlhf.models.loading import Compute, load_config
-from rlhf.rewards.function import import_function, names_function
-from rlhf.runtime.folder import RunFolder
-from rlhf.runtime.storage import replacing
+from rlhf.models.loading import Compute, load_config, load_text_side
+from rlhf.runtime.folder import Record, RunFolder, read_run
+from rlhf.runtime.storage import writing
 from rlhf.stages.evaluate import Evaluation
+from rlhf.stages.identity import as_list, changes, check_adapters, identity
 from rlhf.stages.online import Online
 from rlhf.stages.pairs import Pairs
-from rlhf.stages.stage import Result, Stage, perform, start
+from rlhf.stages.stage import Result, Stage, load_rewards, perform, start, what_was_exported
 from rlhf.stages.supervised import SFT, RewardTraining
 from rlhf.stages.training import Callback, TrainingStage
 
-
-class _ClosingReport(Evaluation):
-    replaces = True  # after more steps of RL, the old report is of a model that is gone
-
-
-_STAGES: dict[str, Any] = {"sft": SFT, "pairs": Pairs, "reward": RewardTraining, "rl": Online, "eval": _ClosingReport}
-_COPIED = ("rl/model", "rl/metrics.jsonl", "rl/prompts_seen.json", "eval/report.json", "eval/report.html")
+_STAGES: dict[str, Any] = {"sft": SFT, "pairs": Pairs, "reward": RewardTraining, "rl": Online, "eval": Evaluation}
+_COPIED = {"rl": ("model", "metrics.jsonl", "prompts_seen.json"), "eval": ("report.json", "report.html")}
 
 
 def run_chain(out: Path, stages: Mapping[str, Any], callbacks: Sequence[Callback] = ()) -> Result:
     cluster, terminal, compute = start(stages["rl"])
-    config = as_config(out, stages)
-    for name, settings in stages.items():
-        _check_inputs(name, settings, out, compute)
-    folder, summary = RunFolder(out, {"command": "run"}), {}
+    config, summary = as_config(out, stages), {}
+    folder = RunFolder(out, {"command": "run"}, [*_COPIED["rl"], *_COPIED["eval"]], _other_command)
+    terminal.say(f"run: the stages are {', '.join(stages)}")
 
     def begin() -> None:
-        folder.open()
-        if not (out / "run.json").exists():  # a stage may yet refuse changed settings, so the old config stays
+        folder.read()
+        finished = {name: _check_folder(name, settings, out) for name, settings in stages.items()}
+        if unfinished := [*dropwhile(finished.get, stages)]:
+            folder.check_outputs()
+        for name in unfinished:
+            _check_inputs(name, stages[name], out, compute, load=name != next(iter(stages)))
+        if not (out / "run.json").exists():  # a stage may yet refuse changed settings, so an old config stays
+            folder.lock()
             folder.begin(config)
 
     def refuse_to_undermine(stage: Stage[Any]) -> None:
@@ -49,39 +51,88 @@ def run_chain(out: Path, stages: Mapping[str, Any], callbacks: Sequence[Callback
                 "use --rl.steps for more RL, or choose another --out"
             )
 
-    def finish() -> None:
-        folder.begin(config)
-        for source in (out / name for name in _COPIED):
-            with replacing(out / source.name) as copy:
-                shutil.copytree(source, copy) if source.is_dir() else shutil.copyfile(source, copy)
-        folder.finish({})
-
     try:
         cluster.on_main(begin)
         for name, settings in stages.items():
             kind = _STAGES[name]
             stage = kind(settings, callbacks) if issubclass(kind, TrainingStage) else kind(settings)
+            stage.chained = True
             summary[name] = perform(stage, refuse_to_undermine).summary
-        cluster.on_main(finish)
+        for notice in cluster.on_main(lambda: _copy_results(folder, config, summary)):
+            terminal.say(f"run: {notice}")
     finally:
         folder.close()
-    terminal.say(f"Done. The model is in {out / 'model'} and the report is {out / 'report.html'}")
+    exported = what_was_exported(summary["rl"]) and f"RL {what_was_exported(summary['rl'])}"
+    terminal.say(f"Done: {exported}the model is in {out / 'model'} and the report is {out / 'report.html'}")
     return Result(out, summary)
 
 
-def _check_inputs(name: str, settings: Any, out: Path, compute: Compute) -> None:
-    """A later stage's missing file, column or model should not come to light after hours of earlier ones."""
+def _other_command(stored: Record) -> list[str]:
+    return [] if (command := stored.identity["command"]) == "run" else [f"command: was {command}, is now run"]
 
-    def given(*keys: str) -> list[str]:
-        values = (getattr(settings, key, None) for key in keys)
-        specs = (spec for value in values for spec in (value if isinstance(value, list) else [value]))
-        made_here = [out / stage for stage in _STAGES]
-        return [spec for spec in specs if isinstance(spec, str) and not any(map(Path(spec).is_relative_to, made_here))]
 
+def _copy_results(folder: RunFolder, config: Mapping[str, Any], summary: Mapping[str, Any]) -> list[str]:
+    """Copies what the last stages wrote to the top, unless it is there. Returns notices for the user."""
+    sources, is_there = {}, folder.record.finished is not None
+    for stage, outputs in _COPIED.items():
+        record = read_run(folder.path / stage)
+        for name, stamps in sorted(record.files.items()) if record else ():
+            if Path(name).parts[0] in outputs and (folder.path / stage / name).exists():
+                sources[name.replace(".new.md", ".md")] = folder.path / stage / name  # our card, if the user edited one
+                if not name.endswith((".md", ".jsonl")):  # the card and the log change only when the rest does
+                    is_there &= folder.record.files.get(name, [])[-1:] == stamps[-1:] and (folder.path / name).exists()
+    if is_there:
+        return []
+    folder.lock()
+    notices = folder.begin(config)
+    with writing(folder.path):
+        for name, source in sources.items():
+            (folder.staging / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source, folder.staging / name)
+    return notices + folder.finish({}, summary)
+
+
+def _is_made_here(out: Path, place: str) -> bool:
+    return any(Path(place).absolute().is_relative_to(out / stage) for stage in _STAGES)
+
+
+def _check_folder(name: str, settings: Any, out: Path) -> bool:
+    """Refuses a folder with another job in it, before any stage runs. Returns whether the stage has finished."""
+    kind, stored = _STAGES[name], read_run(out / name)
+    known = {}
+    if stored:
+        made_here = _is_made_here(out, settings.data)
+        rows = None if made_here else data.load(settings.data, columns=settings.columns, split=settings.split)
+        known = identity(kind.COMMAND, settings, rows, partial(_is_made_here, out))
+    folder = RunFolder(out / name, known, kind.OUTPUTS, partial(changes, settings, known))
+    folder.read(replace=name == "eval")
+    finished = folder.holds({key: value for key, value in settings if key in ("steps", "epochs")})
+    if stored and stored.finished and name == "eval" and not stored.chained and not (out / "rl" / "model").exists():
+        raise UserError(f"{out / name} holds another job, so choose another --out")
+    if not finished:
+        folder.check_outputs()
+    return finished
+
+
+def _check_inputs(name: str, settings: Any, out: Path, compute: Compute, *, load: bool) -> None:
+    """A later stage's missing file, column, label or model should not come to light after hours of earlier ones."""
+
+    def given(key: str) -> list[Any]:
+        return [
+            spec for spec in as_list(getattr(settings, key, None)) if callable(spec) or not _is_made_here(out, spec)
+        ]
+
+    check_adapters({key: given(key) for key in ("model", "reference", "reward", "judge")})
+    for source in (*given("sft_data"), *given("text")):
+        data.load(source).demonstrations()
+    for model in (*given("model"), *given("reference")) if name != "reward" else ():
+        context = load_text_side(model, compute)[1]
+        settings.longest_prompt(context, getattr(settings, "max_new_tokens", 0))
+    for model in given("model") if name == "reward" else ():
+        load_config(model, compute)
     for source in given("data"):
         rows = data.load(source, columns=settings.columns, split=settings.split)
         {"sft": rows.demonstrations, "reward": rows.comparisons}.get(name, rows.prompts)()
-    for source in given("sft_data", "text"):
-        data.load(source).demonstrations()
-    for spec in given("model", "reference", "reward", "judge"):
-        import_function(spec) if names_function(spec) else load_config(spec, compute)
+        for role in ("reward", "judge"):
+            if load and given(role):  # the first stage is about to load its own
+                load_rewards(settings.model_copy(update={role: given(role), "reward_weight": []}), role, rows, compute)

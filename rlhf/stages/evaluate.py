@@ -1,6 +1,7 @@
 """`rlhf eval`: models beside their reference, on prompts that they have not seen."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 from rlhf import data
@@ -8,30 +9,35 @@ from rlhf.config.schema import EvalSettings
 from rlhf.config.validation import plain
 from rlhf.data.turns import text_of
 from rlhf.evaluation import Candidate, compare
+from rlhf.evaluation.reward_report import ONLY_CHANCE
+from rlhf.evaluation.verdict import NOT_HELD_OUT, Finding
 from rlhf.generation import Sampler
 from rlhf.models import Policy, Reference
 from rlhf.models.loading import check_same_vocabulary, short_name
 from rlhf.stages import lineage
 from rlhf.stages.examiner import Examined, Examiner
-from rlhf.stages.stage import Stage
+from rlhf.stages.seen import unseen
+from rlhf.stages.stage import Stage, lineages
 
 _MOST_TEXTS = 256
 
 
 class Evaluation(Stage[EvalSettings]):
     COMMAND = "eval"
-    PRODUCT = "report.html"
+    OUTPUTS = ("report.html", "report.json")
 
     def work(self) -> dict[str, Any]:
         settings = self.settings
-        reward, judge = self.load_reward(settings), self.load_judge(settings)
+        reward, judge = self.load_reward(), self.load_judge()
         for name in settings.model:
             check_same_vocabulary(name, settings.reference, self.compute)
         reference = Policy.load(settings.reference, self.compute)
         # All models get the first one's ids, since it knows the format that it was trained in.
         policy = Policy.load(settings.model[0], self.compute)
         self.describe(settings.model[0], policy)
-        self._seen = set().union(*map(lineage.seen_prompts, settings.model))
+        self._lineages = {name: lineage.read_lineage(name) for name in (*settings.model, settings.reference)}
+        self._seen = frozenset().union(*(each.seen for each in self._lineages.values()))
+        self._findings = [*self._scorer_findings()]
         self._prompts = self._unseen(self.prompts(policy, settings.max_new_tokens))
         self._texts = self._held_out_texts(policy)
         self.begin()
@@ -51,35 +57,53 @@ class Evaluation(Stage[EvalSettings]):
         given = {name: value for name, value in plain(settings).items() if name in shown and value is not None}
         notes = {name: ", ".join(value) if isinstance(value, list) else str(value) for name, value in given.items()}
         prompts = [text_of(each.prompt.content) for each in self._prompts]
-        report = compare(prompts, baseline, candidates, notes | self.notes)
+        report = compare(prompts, baseline, candidates, notes | self.notes, self._findings)
         self.write_report(report)
         figures = report.to_json()
         return {name: figures[name] for name in ("verdict", "win_rate", "reward", "judge", "kl")}
 
+    def _scorer_findings(self) -> Iterator[Finding]:
+        """What is known against the reward and the judge. Only the one that decides can withhold "better"."""
+        for role in ("reward", "judge"):
+            decides = role == "judge" or not self.settings.judge
+            for name, known in lineages(getattr(self.settings, role)).items():
+                model = f"The {'reward model' if role == 'reward' else 'judge'} {short_name(name)}"
+                if known.verdict == ONLY_CHANCE:
+                    text = f"{model} was {ONLY_CHANCE}, so a higher score from it proves nothing."
+                    yield Finding("chance", "doubt" if decides else "note", text)
+                if role == "reward" and {*known.labelled_by} & {*(self.identity["judge"] or ())}:
+                    text = "The judge also labelled the reward model's pairs, so it is no independent opinion."
+                    yield Finding("same_labeller", "note", text)
+
     def _unseen(self, prompts: list[data.EncodedPrompt]) -> list[data.EncodedPrompt]:
         """In the order of their hashes, which puts first those that every stage holds out."""
-        by_hash = dict(sorted({data.prompt_hash(each): each for each in prompts}.items()))
-        unseen = [each for key, each in by_hash.items() if key not in self._seen]
-        chosen = (unseen or list(by_hash.values()))[: self.settings.max_prompts]
-        note = f"{len(chosen)} of {len(by_hash)} distinct prompts"
-        if not unseen:
-            note += ". NOT HELD OUT: training saw every one, so these figures may flatter the model"
-        elif len(unseen) < len(by_hash):
-            note += f", leaving out {len(by_hash) - len(unseen)} that training saw"
-        if unknown := [short_name(name) for name in self.settings.model if not lineage.seen_prompts(name)]:
-            note += f". No run folder says what {', '.join(unknown)} trained on, so these may not be held out"
+        distinct = [each for _, each in sorted({data.prompt_hash(each): each for each in prompts}.items())]
+        fresh = unseen(distinct, self._seen)
+        chosen = (fresh or distinct)[: self.settings.max_prompts]
+        note = f"{len(chosen)} of {len(distinct)} distinct prompts"
+        unknown = [name for each in self._lineages.values() for name in each.unrecorded]
+        unknown += [short_name(name) for name in self.settings.model if not self._lineages[name].seen]
+        if not fresh:
+            text = "Training saw every one of these prompts, so a gain on them proves nothing about new ones."
+            self._findings.append(Finding(NOT_HELD_OUT, "doubt", text))
+            note += f". NOT HELD OUT. {text}"
+        elif len(fresh) < len(distinct):
+            note += f", leaving out {len(distinct) - len(fresh)} that training saw"
+        if fresh and unknown:
+            names = ", ".join(dict.fromkeys(unknown))
+            text = f"Nothing records what {names} trained on, so the prompts may not be held out."
+            self._findings.append(Finding(NOT_HELD_OUT, "note", text))
+            note += f". {text}"
         self.notes["prompts used"] = note
-        self.terminal.say(f"eval: using {note}")
+        self.say(f"using {note}")
         return chosen
 
     def _held_out_texts(self, policy: Policy) -> list[data.Transcript]:
         if not self.settings.text and self.data.kind == "prompts":
             return []
         source = data.load(self.settings.text) if self.settings.text else self.data
-        unseen = [each for each in source.demonstrations() if data.prompt_hash(each) not in self._seen]
-        encoded = policy.codec.encode_demonstrations(
-            unseen[:_MOST_TEXTS], self.settings.longest(policy.backbone.context)
-        )
+        texts = unseen(source.demonstrations(), self._seen)[:_MOST_TEXTS]
+        encoded = policy.codec.encode_demonstrations(texts, self.settings.longest(policy.backbone.context))
         self.notes["perplexity"] = (
             f"on {len(encoded.items)} unseen texts of {source.source} "
             f"({encoded.shortened} shortened, {sum(encoded.dropped.values())} dropped)"

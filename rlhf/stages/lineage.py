@@ -1,29 +1,89 @@
-"""What the run folder around a model tells of it: its training curves, and the prompts that it has seen."""
+"""What is known of a model's training. The record lies in the model's folder, so it goes wherever the model does."""
 
 import json
-from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from rlhf.data import prompt_hash
-from rlhf.runtime.storage import write_text
+from transformers.utils import cached_file
 
-_SEEN = "prompts_seen.json"
+from rlhf.evaluation.reward_report import ONLY_CHANCE
+from rlhf.models.loading import short_name
+from rlhf.runtime.storage import FORMAT, read_record
+
+_FILE = "rlhf_lineage.json"
 
 
-def _beside(model: str, name: str) -> str:
+@dataclass(frozen=True)
+class Lineage:
+    """A model that this program never trained has the empty one."""
+
+    seen: frozenset[int] = frozenset()  # hashes of the prompts that it or an ancestor was trained or chosen on
+    unrecorded: tuple[str, ...] = ()  # those among them that this program trained, on prompts that are not known
+    base: str | None = None  # an adapter's: the weights that it was trained on
+    verdict: str | None = None  # a reward model's, from its report
+    labelled_by: tuple[str, ...] = ()  # a reward model's: the rewards that ranked its pairs
+
+    @property
+    def is_known(self) -> bool:
+        return bool(self.seen) and not self.unrecorded
+
+    def child(self, seen: set[int]) -> "Lineage":
+        return Lineage(self.seen | seen, self.unrecorded)
+
+    def write(self, folder: Path) -> None:
+        record = {"format": FORMAT, **asdict(replace(self, seen=frozenset())), "seen": sorted(self.seen)}
+        (folder / _FILE).write_text(json.dumps(record), encoding="utf-8")
+
+
+def read_lineage(model: str) -> Lineage:
+    if path := _find(model, _FILE):
+        stored = read_record(path)
+        seen, unrecorded, labelled_by = (stored[name] for name in ("seen", "unrecorded", "labelled_by"))
+        return Lineage(frozenset(seen), tuple(unrecorded), stored["base"], stored["verdict"], tuple(labelled_by))
+    if "rlhf_format" in _json(_find(model, "tokenizer_config.json")):
+        return _of_format_1(model)
+    base = _json(_find(model, "adapter_config.json")).get("base_model_name_or_path")
+    return Lineage(read_lineage(base).seen, (short_name(model),)) if base and base != model else Lineage()
+
+
+def _of_format_1(model: str) -> Lineage:
+    """What there was lay in the run folder around the model, and a reward model's prompts were not recorded."""
+    seen, verdict = frozenset(_json(_beside(model, "prompts_seen.json"))), None
+    if "rlhf_calibration" in _json(_find(model, "config.json")):
+        verdict = _json(_beside(model, "report.json")).get("verdict", ONLY_CHANCE)
+    (base,) = _json(_beside(model, "run.json")).get("identity", {}).get("model", [None])
+    return Lineage(seen, () if seen else (short_name(model),), base if Path(model).name == "adapter" else None, verdict)
+
+
+def _find(model: str, name: str) -> Path | None:
+    """In a folder, or on the Hub."""
+    with suppress(OSError, ValueError):
+        return Path(found) if (found := cached_file(model, name)) else None
+    return None
+
+
+def _beside(model: str, name: str) -> Path | None:
     path = Path(model).parent / name
-    return path.read_text(encoding="utf-8") if Path(model).name in ("model", "adapter") and path.is_file() else ""
+    return path if Path(model).name in ("model", "adapter") and path.is_file() else None
 
 
-def seen_prompts(model: str) -> set[int]:
-    """Hashes of the prompts that this model, or one that it descends from, was trained or chosen on."""
-    return set(json.loads(_beside(model, _SEEN) or "[]"))
-
-
-def record_seen(out: Path, parent_model: str, items: Iterable[object]) -> None:
-    write_text(out / _SEEN, json.dumps(sorted(seen_prompts(parent_model) | set(map(prompt_hash, items)))))
+def _json(path: Path | None) -> Any:
+    with suppress(ValueError):  # loading the model reports a damaged file
+        return json.loads(path.read_bytes()) if path else {}
+    return {}
 
 
 def history(model: str) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in _beside(model, "metrics.jsonl").splitlines()]
+    """The metrics of the run around the model, without those of further steps that it has yet to finish."""
+    log, finished = _beside(model, "metrics.jsonl"), _json(_beside(model, "run.json")).get("finished") or {}
+    lines = log.read_text(encoding="utf-8").splitlines() if log else []
+    return [json.loads(line) for line in lines[: finished.get("summary", {}).get("steps")]]
+
+
+def labellers(source: str) -> tuple[str, ...]:
+    """The rewards that ranked the pairs in a file, if `rlhf pairs` wrote it."""
+    path = Path(source)
+    ours = path.name == "pairs.jsonl" and (record := path.with_name("run.json")).is_file()
+    return tuple(_json(record).get("identity", {}).get("reward", ())) if ours else ()

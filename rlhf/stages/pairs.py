@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from itertools import combinations
-from typing import Any
+from typing import Any, NamedTuple
 
 from rlhf import data
 from rlhf.config.schema import PairsSettings
@@ -12,18 +12,25 @@ from rlhf.errors import UserError
 from rlhf.generation import Sampler
 from rlhf.models import Policy
 from rlhf.runtime.storage import json_line, write_text
+from rlhf.stages.cut_replies import cut_column
 from rlhf.stages.stage import Stage
 from rlhf.train.answers import answer
 from rlhf.train.order import shuffled
 
 
+class _Rated(NamedTuple):
+    text: str
+    reward: float
+    cut: bool  # at max_new_tokens
+
+
 class Pairs(Stage[PairsSettings]):
     COMMAND = "pairs"
-    PRODUCT = "pairs.jsonl"
+    OUTPUTS = ("pairs.jsonl",)
 
     def work(self) -> dict[str, Any]:
         settings, count = self.settings, self.settings.samples_per_prompt
-        reward = self.load_reward(settings)
+        reward = self.load_reward()
         policy = Policy.load(settings.model, self.compute, format=settings.format)
         self.describe(settings.model, policy)
         prompts = self.prompts(policy, settings.max_new_tokens)
@@ -31,33 +38,36 @@ class Pairs(Stage[PairsSettings]):
         sampler = Sampler(policy)
         self.begin()
 
-        def label(mine: list[int]) -> list[list[tuple[Any, float]]]:
+        def label(mine: list[int]) -> list[list[_Rated]]:
             sampling = {"max_new_tokens": settings.max_new_tokens, "temperature": settings.temperature}
             answers = answer(
                 sampler, [prompts[at] for at in mine], [(settings.seed, at) for at in mine], count, **sampling
             )
             scores = reward([each.completion for each in answers])
-            rated = [(each.completion.reply, score.total) for each, score in zip(answers, scores, strict=True)]
+            rated = [
+                _Rated(str(each.completion.reply), score.total, not each.reply.stopped)
+                for each, score in zip(answers, scores, strict=True)
+            ]
             return [rated[start : start + count] for start in range(0, len(rated), count)]
 
         left_out: Counter[str] = Counter()
-        groups = zip(prompts, self.scoring_rounds(reward, len(prompts), label), strict=True)
+        groups = [*zip(prompts, self.scoring_rounds(reward, len(prompts), label), strict=True)]
         rows = [row for prompt, rated in groups for row in self._rows(prompt.prompt, rated, left_out)]
         line = ", ".join([f"{len(rows)} pairs", *(f"{number} left out ({why})" for why, number in left_out.items())])
         if not rows:
             raise UserError(f"the reward preferred no reply to another: {line}")
-        self.write(lambda: write_text(self.out / self.PRODUCT, "".join(map(json_line, rows))))
+        self.write(lambda: write_text(self.staging / self.OUTPUTS[0], "".join(map(json_line, rows))))
         self.terminal.say(f"pairs: {line}")
-        return {"pairs": len(rows), "left_out": dict(left_out)}
+        if cut := sum(each.cut for _, rated in groups for each in rated):
+            self.say(f"{cut} of {count * len(groups)} replies were cut at max_new_tokens, and are marked so")
+        return {"pairs": len(rows), "replies_cut": cut, "left_out": dict(left_out)}
 
-    def _rows(
-        self, prompt: data.Prompt, rated: list[tuple[str, float]], left_out: Counter[str]
-    ) -> Iterator[dict[str, Any]]:
+    def _rows(self, prompt: data.Prompt, rated: list[_Rated], left_out: Counter[str]) -> Iterator[dict[str, Any]]:
         def side(reply: str) -> data.Content:
             return reply if isinstance(prompt.content, str) else [{"role": "assistant", "content": reply}]
 
         for pair in combinations(rated, 2):
-            (rejected, low), (chosen, high) = sorted(pair, key=lambda each: each[1])
+            (rejected, low, low_cut), (chosen, high, high_cut) = sorted(pair, key=lambda each: each.reward)
             if math.isnan(high - low):
                 left_out["no reward"] += 1
             elif not (chosen.strip() and rejected.strip()):
@@ -66,4 +76,5 @@ class Pairs(Stage[PairsSettings]):
                 left_out["too close"] += 1
             else:
                 sides = {"chosen": side(chosen), "rejected": side(rejected)}
-                yield {"prompt": prompt.content, **sides, "chosen_reward": high, "rejected_reward": low}
+                cuts = {cut_column("chosen"): high_cut, cut_column("rejected"): low_cut}
+                yield {"prompt": prompt.content, **sides, "chosen_reward": high, "rejected_reward": low, **cuts}

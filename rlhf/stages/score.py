@@ -13,13 +13,14 @@ from rlhf.evaluation import assess_reward_model
 from rlhf.rewards.completion import Completion
 from rlhf.rewards.total import Score
 from rlhf.runtime.storage import json_line, write_text
-from rlhf.stages.stage import Stage
+from rlhf.stages.seen import was_seen
+from rlhf.stages.stage import Stage, lineages
 from rlhf.stages.supervised import scored_pairs
 
 
 class Scoring(Stage[ScoreSettings]):
     COMMAND = "score"
-    PRODUCT = "scores.jsonl"
+    OUTPUTS = ("scores.jsonl", "report.html", "report.json")
 
     def work(self) -> dict[str, Any]:
         examples = self.data.examples
@@ -30,7 +31,7 @@ class Scoring(Stage[ScoreSettings]):
             else [(each.prompt, [each.reply]) for each in self.data.demonstrations()]
         )
         self.kept(data.Encoded(list(examples), {}, 0), "pairs" if preferences else "rows")
-        reward = self.load_reward(self.settings)
+        reward = self.load_reward()
         self.begin()
 
         def rate(mine: list[int]) -> list[list[Score]]:
@@ -39,7 +40,7 @@ class Scoring(Stage[ScoreSettings]):
 
         scores = self.scoring_rounds(reward, len(groups), rate)
         rows = self._pair_rows(scores) if preferences else self._reply_rows(scores)
-        self.write(lambda: write_text(self.out / self.PRODUCT, "".join(map(json_line, rows))))
+        self.write(lambda: write_text(self.staging / self.OUTPUTS[0], "".join(map(json_line, rows))))
         totals = [score.total for group in scores for score in group]
         summary = {"mean_score": finite_mean(totals), "unscored": sum(map(math.isnan, totals))}
         self.terminal.say(f"score: mean {summary['mean_score']:.3f}; {summary['unscored']} replies got no score")
@@ -61,9 +62,13 @@ class Scoring(Stage[ScoreSettings]):
             yield row | {f"{side}_score": totals[repr((row["prompt"], row[side]))] for side in ("chosen", "rejected")}
 
     def _report(self, scores: list[list[Score]], scale: float | None) -> dict[str, Any]:
+        """On the pairs whose prompts no reward model was trained on."""
+        models = lineages(self.settings.reward).values()
+        seen = frozenset().union(*(each.seen for each in models))
         pairs = [
             pair
             for group, (comparison, rated) in enumerate(zip(self.data.comparisons(), scores, strict=True))
+            if not was_seen(comparison, seen)
             for pair in scored_pairs(
                 group,
                 comparison,
@@ -71,6 +76,12 @@ class Scoring(Stage[ScoreSettings]):
                 [len(text_of(a).split()) for a in comparison.answers],
             )
         ]
-        report = assess_reward_model(pairs, self.notes, log_odds=bool(scale), length_unit="words")
+        if trained := len(self.data.examples) - len(pairs):
+            self.notes["left out"] = note = f"{trained} pairs whose prompts the reward model was trained on"
+            self.say(f"the accuracy leaves out {note}" + ("" if pairs else ", so there is no report"))
+        if not pairs:
+            return {"accuracy": None}
+        held_out = all(each.is_known for each in models)
+        report = assess_reward_model(pairs, self.notes, held_out=held_out, log_odds=bool(scale), length_unit="words")
         self.write_report(report)
         return {"accuracy": float(report.accuracy.value)}

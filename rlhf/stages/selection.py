@@ -1,97 +1,143 @@
-"""Which weights a run exports: the best on held-out prompts, brought to the KL budget."""
+"""Which weights a run exports: the latest that do as well as any on the validation prompts, within the KL budget."""
 
 import math
+import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+import scipy
 import torch
 from torch import Tensor, nn
 
+from rlhf.core.masked import finite_mean
+from rlhf.runtime.signals import held
+
 _AIM, _CLOSE_ENOUGH = 0.97, 0.93  # shares of the budget
-_LEAST_TO_STRETCH = 0.4  # from further short of the budget, a straight line would be a guess
 _MOST_TRIES = 4
+_CONFIDENCE = 0.95
+
+Weights = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
 class Checked:
-    """Held-out figures of a step's weights, after their change from the start was multiplied by `shrink`.
+    """The figures of a step's weights, after their change from the start was multiplied by `shrink`, at most 1.
 
-    `score` is the judge's or else the reward's, and `error` its standard error.
+    Step 0 is the starting model. `scores` has each prompt's mean reward less penalties.
     """
 
     step: int
     shrink: float
-    score: float
-    error: float
-    kl: float
+    scores: Sequence[float] = ()
+    reward: float = math.nan
+    judge: float = math.nan
+    kl: float = math.nan
+
+    def is_clearly_below(self, other: "Checked") -> bool:
+        """By a one-sided t-test, paired by prompt. Comparing the means alone would mostly pick noise."""
+        gaps = [*filter(math.isfinite, (theirs - ours for ours, theirs in zip(self.scores, other.scores, strict=True)))]
+        if len(gaps) < 2:
+            return False
+        error = statistics.stdev(gaps) / math.sqrt(len(gaps))
+        return bool(statistics.fmean(gaps) > scipy.special.stdtrit(len(gaps) - 1, _CONFIDENCE) * error)
 
 
-def choose(checks: Sequence[Checked], budget: float | None) -> Checked:
-    """The latest check within the budget that is not clearly worse than the best of those.
+@dataclass(frozen=True)
+class Choice:
+    """`weights` are those of `chosen`, and empty for the start. With no `checks`, it has yet to be measured."""
 
-    Taking the highest score outright would mostly pick noise. With none in the budget, the closest is taken.
-    """
-    within = [check for check in checks if budget is None or check.kl <= budget]
-    if not within:
-        return min(checks, key=lambda check: check.kl)
-    best = max(within, key=lambda check: check.score)
-    return [check for check in within if check.score >= best.score - math.hypot(best.error, check.error)][-1]
+    chosen: Checked = Checked(0, 0.0)
+    weights: Weights = field(default_factory=dict)
+    checks: tuple[Checked, ...] = ()  # from the start's on
 
 
 @dataclass
 class Selection:
-    """Keeps a copy of the chosen weights. A new check either becomes the choice or leaves it as it was.
+    """`shrink(factor)` multiplies the policy's change from the start by a factor.
 
-    `shrink(factor)` multiplies the policy's change from the start by a factor.
+    `measure(step, shrink)` checks the policy's present weights.
     """
 
     parameters: Mapping[str, nn.Parameter]
     shrink: Callable[[float], None]
+    measure: Callable[[int, float], Checked]
     budget: float | None
-    checks: list[Checked] = field(default_factory=list)
-    weights: dict[str, Tensor] = field(default_factory=dict)
+    choice: Choice = Choice()
 
-    @property
-    def chosen(self) -> Checked:
-        return choose(self.checks, self.budget)
-
-    def check(self, check: Checked, measure: Callable[[float], Checked], *, last: bool = False) -> None:
-        """Takes the present weights' check, and measures points on their line to the start if it is over the budget.
-
-        The `last` weights are also tried further out if they fall short, as no step is left to spend the rest.
-        """
-        if self.budget is None or not check.kl > self.budget:
-            self._offer(check)
-            if not (last and self.budget and _LEAST_TO_STRETCH < check.kl / self.budget < _CLOSE_ENOUGH):
-                return
-        live, power = self._copy(), 2.0  # near the start, KL grows as the distance squared
+    def check(self, step: int) -> Checked:
+        """Returns the present weights' figures. If those are over the budget, a point on their way back competes."""
+        live, choice = self._copy(), self.choice
+        check = present = self.measure(step, 1.0)
         try:
-            for _ in range(_MOST_TRIES):
-                before, factor = check.kl, (_AIM * self.budget / check.kl) ** (1 / power)
-                self.shrink(factor)
-                check = measure(check.shrink * factor)
-                if check.kl <= self.budget:
-                    self._offer(check)
-                    if not 0 < check.kl < _CLOSE_ENOUGH * self.budget:
-                        return
-                power = max(0.5, math.log(check.kl / before) / math.log(factor))
-            self._offer(check)
+            if not choice.checks:
+                choice = self._first_choice(choice)
+                self._load(live)
+            if self.budget and check.kl > self.budget:
+                check, weights = self._fitted(check, self.budget)
+            else:
+                weights = live
+            self.choice = self._offer(choice, check, weights)
         finally:
-            self._load(live)
+            with held():
+                self._load(live)
+        return present
 
     def adopt(self) -> None:
-        self._load(self.weights)
+        self._load(self.choice.weights) if self.choice.weights else self.shrink(0.0)
 
-    def _offer(self, check: Checked) -> None:
-        if math.isfinite(check.score):
-            self.checks.append(check)
-            if self.chosen is check:
-                self.weights = self._copy()
+    def reason(self, last_step: int) -> str:
+        """Why the chosen step was chosen, and how it compares with the start."""
+        chosen, start = self.choice.chosen, self.choice.checks[0]
+        later = [check for check in self.choice.checks if check.step > chosen.step]
+        causes = dict.fromkeys(
+            "scored clearly lower" if self._fits(each) else "was over the KL budget" for each in later
+        )
+        if chosen.step == 0:
+            return f"the starting model, since every check {' or '.join(causes)}: training did not help"
+        why = "the last step" if chosen.step == last_step else f"every later check {' or '.join(causes)}"
+        if chosen.shrink < 1:
+            why += f", with its change scaled by {chosen.shrink:.2f} to fit the KL budget"
+        doubt = "" if start.is_clearly_below(chosen) else ", which is no clear gain"
+        return f"{why}; reward {chosen.reward:.3f} from {start.reward:.3f}{doubt}, at {chosen.kl:.2f} nats"
 
-    def _copy(self) -> dict[str, Tensor]:
+    def _first_choice(self, unmeasured: Choice) -> Choice:
+        """Measures the start, and any weights that were chosen by a reward whose code has changed since."""
+        self.shrink(0.0)
+        choice = Choice(start := self.measure(0, 0.0), {}, (start,))
+        if not unmeasured.weights:
+            return choice
+        self._load(unmeasured.weights)
+        return self._offer(choice, self.measure(unmeasured.chosen.step, unmeasured.chosen.shrink), unmeasured.weights)
+
+    def _fitted(self, check: Checked, budget: float) -> tuple[Checked, Weights]:
+        fitted, power = None, 2.0  # near the start, KL grows as the distance squared
+        for _ in range(_MOST_TRIES):
+            before, factor = check.kl, min((_AIM * budget / check.kl) ** (1 / power), 1 / check.shrink)
+            self.shrink(factor)
+            check = self.measure(check.step, min(1.0, check.shrink * factor))
+            if check.kl <= budget:
+                fitted = check, self._copy()
+            if not check.kl > 0 or factor == 1 or _CLOSE_ENOUGH * budget <= check.kl <= budget:
+                break
+            power = max(0.5, math.log(check.kl / before) / math.log(factor))
+        return fitted or (check, {})
+
+    def _fits(self, check: Checked) -> bool:
+        return check.step == 0 or self.budget is None or check.kl <= self.budget
+
+    def _offer(self, choice: Choice, check: Checked, weights: Weights) -> Choice:
+        """A new check becomes the choice, or leaves it as it was. One that got no score cannot be judged worse."""
+        checks = (*(each for each in choice.checks if each.step != check.step), check)
+        scored = [each for each in checks if self._fits(each) and math.isfinite(finite_mean(each.scores))]
+        best = max(scored, key=lambda each: finite_mean(each.scores), default=check)
+        if self._fits(check) and not check.is_clearly_below(best):
+            return Choice(check, weights, checks)
+        return Choice(choice.chosen, choice.weights, checks)
+
+    def _copy(self) -> Weights:
         return {name: parameter.detach().to("cpu", copy=True) for name, parameter in self.parameters.items()}
 
     @torch.no_grad()
-    def _load(self, weights: Mapping[str, Tensor]) -> None:
+    def _load(self, weights: Weights) -> None:
         for name, parameter in self.parameters.items():
             parameter.copy_(weights[name])

@@ -2,18 +2,22 @@
 
 import gc
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import torch
 
 from rlhf import data
-from rlhf.config.schema import Job, Judging, Rewarding, Running
+from rlhf.config.schema import Job, Running, Training
 from rlhf.config.validation import plain
 from rlhf.errors import UserError
 from rlhf.evaluation import Report, RewardReport
 from rlhf.models import Compute, Policy, RewardModel
+from rlhf.rewards.fingerprint import in_use
+from rlhf.rewards.importing import names_function
 from rlhf.rewards.model import ModelReward
 from rlhf.rewards.total import WeightedReward
 from rlhf.runtime import collector
@@ -21,8 +25,10 @@ from rlhf.runtime.console import Terminal
 from rlhf.runtime.folder import RunFolder
 from rlhf.runtime.launch import Launched
 from rlhf.runtime.process import quiet_libraries
+from rlhf.runtime.signals import interruptible
 from rlhf.runtime.storage import writing
-from rlhf.stages.identity import identity
+from rlhf.stages.identity import CODE, as_list, changes, check_adapters, identity
+from rlhf.stages.lineage import Lineage, read_lineage
 
 S = TypeVar("S", bound=Job)
 T = TypeVar("T")
@@ -43,6 +49,13 @@ class Result:
         return self.out / "model"
 
 
+def what_was_exported(summary: Mapping[str, Any]) -> str:
+    if "exported_step" not in summary:
+        return ""
+    why = f" ({summary['exported_because']})" if "exported_because" in summary else ""
+    return f"exported step {summary['exported_step']} of {summary['steps']}{why}; "
+
+
 def count_units(items: Sequence[object]) -> int:
     """Rows, or for comparisons their pairs."""
     return sum(len(item.comparison.pairs) if isinstance(item, data.EncodedComparison) else 1 for item in items)
@@ -54,10 +67,15 @@ def start(settings: Running) -> tuple[Launched, Terminal, Compute]:
     torch.manual_seed(settings.seed)  # new weights are then the same on every process
     cluster = Launched(getattr(settings, "trackers", ()), Path(getattr(settings, "out", ".")).expanduser())
     terminal = Terminal(quiet=not cluster.is_main)
-    asked_for_bf16 = settings.precision == "auto" and cluster.accelerator.mixed_precision == "bf16"
+    for option in cluster.asked.unused:
+        terminal.say(f"Accelerate's {option} is not used")
+    check_adapters(dict(settings))
+    precision = settings.precision
+    if precision == "auto" and cluster.asked.mixed_precision:
+        precision = "bf16" if cluster.asked.mixed_precision == "bf16" else "fp32"
     compute = Compute(
         cluster.device,
-        "bf16" if asked_for_bf16 else settings.precision,
+        precision,
         micro_batch_tokens=settings.micro_batch_tokens,
         kv_cache_tokens=getattr(settings, "kv_cache_tokens", None),
         activation_checkpointing=getattr(settings, "activation_checkpointing", False),
@@ -68,59 +86,100 @@ def start(settings: Running) -> tuple[Launched, Terminal, Compute]:
     return cluster, terminal, compute
 
 
+def load_rewards(settings: Any, name: str, rows: data.Data, compute: Compute) -> WeightedReward:
+    """The settings' "reward" or "judge"."""
+    columns: Collection[str] = {column for prompt in rows.prompts() for column in prompt.columns}
+    return WeightedReward.load(
+        as_list(getattr(settings, name)),
+        compute,
+        weights=settings.reward_weight if name == "reward" else (),
+        labels=as_list(getattr(settings, f"{name}_label")),
+        columns=columns,
+        timeout=settings.reward_timeout,
+    )
+
+
+def lineages(rewards: Any) -> dict[str, Lineage]:
+    """Of the models among some rewards."""
+    models = [spec for spec in as_list(rewards) if not callable(spec) and not names_function(spec)]
+    return {model: read_lineage(model) for model in models}
+
+
 class Stage(Generic[S]):
     """Use as a context manager, which holds the folder, and call `run`."""
 
     COMMAND: ClassVar[str]
-    PRODUCT: ClassVar[str]  # the file or folder that the user is after
-    RESUMES: ClassVar[bool] = False  # a training run must go on after its reward function was mended
+    OUTPUTS: ClassVar[tuple[str, ...]]  # the files and folders that it writes; the first is what the user is after
 
-    replaces = False  # whether the results of another job in the folder may be overwritten
+    chained = False  # a stage of `rlhf run`
 
     def __init__(self, settings: S) -> None:
         self.settings, self.out = settings, Path(settings.out).expanduser().absolute()
         self.cluster, self.terminal, self.compute = start(settings)
         self.data = data.load(settings.data, columns=settings.columns, split=settings.split)
         self.notes: dict[str, str] = {}
-        self.folder = RunFolder(
-            self.out, {"command": self.COMMAND} | identity(settings, self.data, with_code=not self.RESUMES)
-        )
+        self.identity = identity(self.COMMAND, settings, self.data)
+        self.folder = RunFolder(self.out, self.identity, self.OUTPUTS, partial(changes, settings, self.identity))
+        self.staging = self.folder.staging
+        specs = (spec for name in ("reward", "judge") for spec in as_list(getattr(settings, name, None)))
+        self._function_objects = [*filter(callable, specs)]
 
     def __enter__(self) -> Self:
-        try:
-            self.finished = self.cluster.on_main(lambda: self.folder.open(replace=self.replaces))
-        except BaseException:
-            self.folder.close()
-            raise
+        with ExitStack() as stack:
+            stack.enter_context(interruptible())
+            stack.callback(self.cluster.end_tracking)
+            stack.callback(self.folder.close)
+            for function in self._function_objects:
+                stack.enter_context(in_use(function))
+            self.finished, self.is_done = self.cluster.on_main(self._open)
+            stack.push(self.leave)
+            self._exit = stack.pop_all()
         return self
 
-    def __exit__(self, *error: object) -> None:
-        self.folder.close()
-        self.cluster.end_tracking()
+    def __exit__(self, *error: Any) -> None:
+        self._exit.__exit__(*error)
+
+    def leave(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """The last chance to write. Other processes may be gone."""
+
+    def _open(self) -> tuple[dict[str, Any] | None, bool]:
+        """The outcome of the job in the folder, and whether that is all that is asked. Then nothing is written."""
+        if not self._is_done():
+            self.folder.check_outputs()
+            self.folder.lock()
+        done = self._is_done()
+        return self.folder.record.finished, done
+
+    def _is_done(self) -> bool:
+        # After more steps of RL, a chain's report is of a model that is gone.
+        self.folder.read(replace=self.chained and self.COMMAND == "eval")
+        # Format 1 did not record what a function object does.
+        unsure = self.folder.record.format == 1 and self._function_objects and not isinstance(self.settings, Training)
+        return self.folder.holds(self._extent) and not unsure and not self.code_has_changed
+
+    @property
+    def code_has_changed(self) -> bool:
+        return any(self.folder.record.identity.get(key) not in (None, self.identity.get(key)) for key in CODE)
 
     @property
     def _extent(self) -> dict[str, Any]:
         return {name: value for name, value in self.settings if name in ("steps", "epochs")}
 
-    @property
-    def is_done(self) -> bool:
-        return bool(self.finished) and self.finished["extent"] == self._extent and (self.out / self.PRODUCT).exists()
-
     def run(self) -> Result:
         """Does whatever is left to do."""
-        if self.is_done and not self._may_have_changed():
-            self.terminal.say(f"{self.COMMAND}: already finished.")
+        if self.is_done and self.finished:
+            self.say("already finished.")
             summary = self.finished["summary"]
         else:
             summary = self.work()
-            self.write(lambda: self.folder.finish({"extent": self._extent, "summary": summary}))
-        self.terminal.say(f"{self.COMMAND}: see {self.out / self.PRODUCT}")
+            self.say(*self.write(lambda: self.folder.finish(self._extent, summary)))
+            self.finished, self.is_done = {"summary": summary}, True
+        self.say(f"{what_was_exported(summary)}see {self.out / self.OUTPUTS[0]}")
         return Result(self.out, summary)
 
-    def _may_have_changed(self) -> bool:
-        """Nothing tells whether a function object scores as it did, so its results are made anew."""
-        specs = [*getattr(self.settings, "reward", ()), getattr(self.settings, "judge", None)]
-        return not self.RESUMES and any(map(callable, specs))
+    def say(self, *lines: str) -> None:
+        for line in lines:
+            self.terminal.say(f"{self.COMMAND}: {line}")
 
     def in_rounds(self, title: str, count: int, work: Callable[[range], Sequence[T]]) -> list[T]:
         """One result for each of `count` prompts, a range of them at a time, with a progress bar."""
@@ -143,11 +202,12 @@ class Stage(Generic[S]):
         return results
 
     def work(self) -> dict[str, Any]:
-        """Loads, calls `begin` once nothing can be wrong with the input, works, and returns closing figures."""
+        """Loads, calls `begin` once the input is known to be good, works in `staging`, and returns closing figures."""
         raise NotImplementedError
 
     def begin(self) -> None:
-        self.write(lambda: self.folder.begin(plain(self.settings) | {"out": str(self.out)}))
+        config = plain(self.settings) | {"out": str(self.out)}
+        self.say(*self.write(lambda: self.folder.begin(config, chained=self.chained)))
 
     def write(self, action: Callable[[], T]) -> T:
         """Only the main process writes. The others wait, and learn if it failed."""
@@ -156,7 +216,7 @@ class Stage(Generic[S]):
     def write_report(self, report: Report | RewardReport) -> None:
         def write() -> None:
             with writing(self.out / "report.html"):
-                report.write(self.out)
+                report.write(self.staging)
 
         self.write(write)
         self.terminal.show(report)
@@ -184,20 +244,15 @@ class Stage(Generic[S]):
         longest = self.settings.longest_prompt(policy.backbone.context, max_new_tokens)
         return self.kept(policy.codec.encode_prompts(self.data.prompts(), longest), "prompts")
 
-    def load_reward(self, settings: Rewarding) -> WeightedReward:
-        return self._load(settings.reward, settings.reward_weight, settings.reward_label)
-
-    def load_judge(self, settings: Judging) -> WeightedReward | None:
-        labels = [settings.judge_label] if settings.judge_label else []
-        return self._load([settings.judge], [], labels) if settings.judge else None
-
-    def _load(self, specs: Sequence[Any], weights: Sequence[float], labels: Sequence[str]) -> WeightedReward:
-        columns: Collection[str] = {name for prompt in self.data.prompts() for name in prompt.columns}
-        reward = WeightedReward.load(specs, self.compute, weights=weights, labels=labels, columns=columns)
+    def load_reward(self, name: str = "reward") -> WeightedReward:
+        reward = load_rewards(self.settings, name, self.data, self.compute)
         for part in reward.rewards:
             if isinstance(part, ModelReward):
                 self.describe(f"scoring with {part.name}", part.scorer)
         return reward
+
+    def load_judge(self) -> WeightedReward | None:
+        return self.load_reward("judge") if self.identity["judge"] else None
 
 
 def perform(stage: Stage[Any], before: Callable[[Stage[Any]], None] = lambda stage: None) -> Result:

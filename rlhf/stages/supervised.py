@@ -1,7 +1,12 @@
 """`rlhf sft`, `rlhf reward` and `rlhf dpo`: three objectives on the one supervised loop."""
 
+import gc
+import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+import statistics
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, replace
+from functools import partial
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -11,32 +16,58 @@ from rlhf import data
 from rlhf.config.schema import DPOSettings, RewardSettings, SFTSettings, Supervised
 from rlhf.data.turns import text_of
 from rlhf.evaluation import ScoredPair, assess_reward_model
+from rlhf.evaluation.reward_report import ONLY_CHANCE
 from rlhf.models import Policy, RewardModel
 from rlhf.models.policy import action_count
 from rlhf.models.reward_model import Calibration
+from rlhf.runtime.cluster import Cluster
+from rlhf.runtime.storage import write_text, writing
+from rlhf.stages.cut_replies import open_comparisons, open_demonstrations
+from rlhf.stages.identity import as_list
+from rlhf.stages.lineage import Lineage, labellers
+from rlhf.stages.seen import unseen
+from rlhf.stages.stage import count_units
 from rlhf.stages.training import TrainingStage
 from rlhf.train import offline
 from rlhf.train.order import shuffled
 from rlhf.train.supervised import Objective, SupervisedLoop, steps_per_epoch
+from rlhf.train.update import total
 
 S = TypeVar("S", bound=Supervised)
 
 _MOST_HELD_OUT = 1000  # rows or prompts in the closing measurement
+_ROWS_TO_COMPARE = 128  # of those, the ones that the starting model is measured on too
 _CALIBRATION_ANSWERS = 128
 
 
 class SupervisedStage(TrainingStage[S]):
+    """Closing figures are measured on the export, which the main process loads again once training is freed."""
+
     def make_loop(
         self, objective: Objective[Any], items: Sequence[Any], parameters: Mapping[str, nn.Parameter]
     ) -> SupervisedLoop[Any]:
         settings = self.settings
-        train, self.held_out = self.split(items)
+        train, held_out = self.split(items)
         if isinstance(objective, offline.PairwiseLoss):
             train = [part for item in train for part in offline.divide(item, settings.batch_size)]
         epoch = steps_per_epoch([objective.size(item) for item in train], settings.batch_size)
         self.steps = settings.steps or settings.epochs * epoch
         self.supervised = SupervisedLoop(objective, train, settings.batch_size, self.updater(parameters), settings.seed)
+        batches = map(self.supervised.batch, range(min(self.steps, epoch)))
+        self.trained: Lineage = self.lineage(item for batch in batches for item in batch)
+        self.held_out = self._unseen(held_out)[:_MOST_HELD_OUT]
         return self.supervised
+
+    def _unseen(self, held_out: list[Any]) -> list[Any]:
+        kept, notes = unseen(held_out, self.trained.seen), []
+        if seen := count_units(held_out) - count_units(kept):
+            notes.append(f"{seen} are left out of the figures, as this model or an ancestor trains on their prompts")
+        if kept and self.trained.unrecorded:
+            notes.append(f"nothing records whether {', '.join(self.trained.unrecorded)} trained on them")
+        if notes:
+            self.notes["held out"] = note = "; ".join(notes)
+            self.say(f"of those held out, {note}")
+        return kept
 
     def comparisons(
         self, model: Policy | RewardModel, purpose: Literal["policy", "reward"]
@@ -44,26 +75,35 @@ class SupervisedStage(TrainingStage[S]):
         longest = self.settings.longest(model.backbone.context)
         return self.kept(model.codec.encode_comparisons(self.data.comparisons(), longest, purpose=purpose), "pairs")
 
+    def free_training(self) -> None:
+        self.atomic = None
+        for name in ("supervised", "policy", "reference", "scorer"):
+            vars(self).pop(name, None)
+        gc.collect()
+        torch.cuda.empty_cache()
 
-class _PolicyStage(SupervisedStage[S]):
-    policy: Policy
+    @torch.no_grad()
+    def measure(self, objective: Objective[Any], items: Sequence[Any], cluster: Cluster) -> dict[str, float]:
+        return total(partial(objective.terms, items), cluster, self.compute.budget.retry)
 
-    def trained_items(self) -> Iterator[Any]:
-        for step in range(min(self.steps, self.supervised.steps_per_epoch)):
-            yield from self.supervised.batch(step)
+    def results(self, figures: Mapping[str, float], trouble: str | None) -> dict[str, Any]:
+        kind = "test" if self.trained.unrecorded else "held_out"
+        if figures:
+            self.say(f"{kind.replace('_', '-')} " + ", ".join(f"{name} {v:.3f}" for name, v in figures.items()))
+        why = f"the last step, though {trouble}" if trouble else "the last step"
+        results = {"steps": self.steps, "exported_step": self.steps, "exported_because": why}
+        return results | {f"{kind}_{name}": value for name, value in figures.items()}
 
-    def export(self) -> dict[str, Any]:
-        results: dict[str, Any] = {"steps": self.steps}
-        if self.held_out:
-            measured = self.supervised.measure(self.held_out[:_MOST_HELD_OUT])
-            figures = {name: measured[name] for name in ("loss", "accuracy") if name in measured}
-            results |= {f"held_out_{name}": value for name, value in figures.items()}
-            self.terminal.say(f"{self.COMMAND}: held-out " + ", ".join(f"{k} {v:.3f}" for k, v in figures.items()))
-        self.export_policy(self.policy, self.trained_items(), results)
+    def export_policy(self, assess: Callable[[Policy], tuple[dict[str, float], str | None]]) -> dict[str, Any]:
+        """`assess` gives the figures of the export, and what is wrong with them."""
+        self.free_training()
+        exported = str(self.staging / "model")
+        found = self.write(lambda: assess(Policy.load(exported, self.compute))) if self.held_out else ({}, None)
+        self.stage_records(self.trained, results := self.results(*found))
         return results
 
 
-class SFT(_PolicyStage[SFTSettings]):
+class SFT(SupervisedStage[SFTSettings]):
     COMMAND = "sft"
 
     def build(self) -> SupervisedLoop[Any]:
@@ -72,21 +112,61 @@ class SFT(_PolicyStage[SFTSettings]):
         items = self.kept(
             policy.codec.encode_demonstrations(demonstrations, self.settings.longest(policy.backbone.context)), "rows"
         )
-        return self.make_loop(offline.Imitation(policy, self.cluster), items, policy.weights.trainable)
+        objective = offline.Imitation(policy, self.cluster)
+        loop = self.make_loop(objective, open_demonstrations(items), policy.weights.trainable)
+        self._at_start = self.measure(objective, self.held_out[:_ROWS_TO_COMPARE], self.cluster)
+        return loop
+
+    def export(self) -> dict[str, Any]:
+        def assess(policy: Policy) -> tuple[dict[str, float], str | None]:
+            objective = offline.Imitation(policy, alone := Cluster())
+            parts = [rows for rows in (self.held_out[:_ROWS_TO_COMPARE], self.held_out[_ROWS_TO_COMPARE:]) if rows]
+            losses = [self.measure(objective, rows, alone)["loss"] for rows in parts]
+            loss = statistics.fmean(losses, [sum(map(action_count, rows)) for rows in parts])
+            before, after = self._at_start["loss"], losses[0]
+            trouble = (
+                f"it is worse than the starting model: the loss on unseen rows rose from {before:.3f} to {after:.3f}"
+            )
+            return {"loss": loss}, None if after <= before else trouble
+
+        self.stage_policy(self.policy, self.trained)
+        return self.export_policy(assess)
 
 
-class DPO(_PolicyStage[DPOSettings]):
+class DPO(SupervisedStage[DPOSettings]):
     COMMAND = "dpo"
 
     def build(self) -> SupervisedLoop[Any]:
         self.policy = policy = self.load_policy()
-        scores = offline.implicit_rewards(policy, self.load_reference(policy), self.settings.kl_coef)
+        self.reference = self.load_reference(policy)
+        scores = offline.implicit_rewards(policy, self.reference, self.settings.kl_coef)
         objective = offline.PairwiseLoss(scores, policy.backbone, self.cluster)
-        return self.make_loop(objective, self.comparisons(policy, "policy"), policy.weights.trainable)
+        items = open_comparisons(self.comparisons(policy, "policy"), self.data)
+        return self.make_loop(objective, items, policy.weights.trainable)
+
+    def export(self) -> dict[str, Any]:
+        answers = [each for item in self.held_out for each in item.transcripts]
+        rows = self.cluster.map(
+            lambda mine: self.reference.logprobs([answers[at] for at in mine]), [len(each.ids) for each in answers]
+        )
+        before = dict(zip(answers, rows, strict=True))
+
+        def assess(policy: Policy) -> tuple[dict[str, float], str | None]:
+            scores = offline.log_ratios(
+                policy, lambda batch: torch.cat([before[t] for t in batch]), self.settings.kl_coef
+            )
+            measured = self.measure(offline.PairwiseLoss(scores, policy.backbone, Cluster()), self.held_out, Cluster())
+            figures = {name: measured[name] for name in ("loss", "accuracy")}
+            trouble = f"it ranks only {figures['accuracy']:.0%} of the unseen pairs rightly, and the start 50%"
+            return figures, None if figures["accuracy"] >= 0.5 else trouble
+
+        self.stage_policy(self.policy, self.trained)
+        return self.export_policy(assess)
 
 
 class RewardTraining(SupervisedStage[RewardSettings]):
     COMMAND = "reward"
+    OUTPUTS = ("model", "prompts_seen.json", "metrics.jsonl", "report.html", "report.json")
 
     def build(self) -> SupervisedLoop[Any]:
         settings = self.settings
@@ -98,34 +178,47 @@ class RewardTraining(SupervisedStage[RewardSettings]):
         return self.make_loop(objective, self.comparisons(scorer, "reward"), scorer.weights.trainable)
 
     def export(self) -> dict[str, Any]:
-        results: dict[str, Any] = {"steps": self.steps}
-        if held_out := self.held_out[:_MOST_HELD_OUT]:
-            pairs = [
-                pair
-                for group, (item, logits) in enumerate(zip(held_out, self._logits(held_out), strict=True))
-                for pair in scored_pairs(group, item.comparison, logits, [*map(action_count, item.transcripts)])
-            ]
-            report = assess_reward_model(pairs, {"model": self.settings.model, **self.notes})
-            self.write_report(report)
-            results["held_out_accuracy"] = float(report.accuracy.value)
-        endings = {each.ids[-1] for item in self.supervised.items for each in item.transcripts}
-        calibration = self._calibration()
-        self.export_model(lambda folder: self.scorer.save(folder, calibration, endings), results)
-        return results
-
-    def _logits(self, items: Sequence[data.EncodedComparison]) -> list[list[float]]:
-        def work(mine: list[int]) -> list[list[float]]:
-            logits = self.scorer.logits([each.ids for index in mine for each in items[index].transcripts])[:, 0]
-            return [part.tolist() for part in logits.split([len(items[index].transcripts) for index in mine])]
-
-        return self.cluster.map(work, [sum(len(each.ids) for each in item.transcripts) for item in items])
-
-    def _calibration(self) -> Calibration:
-        items = self.supervised.items
+        items, folder = self.supervised.items, self.staging / "model"
         count = math.ceil(_CALIBRATION_ANSWERS * len(items) / sum(len(item.transcripts) for item in items))
         sample = [items[index] for index in shuffled(len(items), self.settings.seed, 0)[:count]]
-        logits = torch.tensor([logit for answers in self._logits(sample) for logit in answers])
-        return Calibration(logits.mean().item(), logits.std().item() or 1.0)
+
+        def save() -> None:
+            with writing(self.out / "model"):
+                self.scorer.save(folder, Calibration(), {each.ids[-1] for item in items for each in item.transcripts})
+
+        def assess() -> list[ScoredPair]:
+            scorer = RewardModel.load(str(folder), self.compute)
+            logits = torch.cat(_logits(scorer, sample))
+            calibration = Calibration(logits.mean().item(), logits.std().item() or 1.0)
+            config = json.loads((folder / "config.json").read_bytes()) | {"rlhf_calibration": asdict(calibration)}
+            write_text(folder / "config.json", json.dumps(config, indent=2) + "\n")
+            return [
+                pair
+                for group, (item, scores) in enumerate(zip(self.held_out, _logits(scorer, self.held_out), strict=True))
+                for pair in scored_pairs(
+                    group, item.comparison, scores.tolist(), [*map(action_count, item.transcripts)]
+                )
+            ]
+
+        self.write(save)
+        self.free_training()
+        figures, verdict = {}, ONLY_CHANCE
+        if pairs := self.write(assess):
+            notes = {"model": self.settings.model, **self.notes}
+            self.write_report(report := assess_reward_model(pairs, notes, held_out=not self.trained.unrecorded))
+            figures, verdict = {"accuracy": float(report.accuracy.value)}, report.verdict
+        results = self.results(figures, f"it was {verdict}" if verdict == ONLY_CHANCE else None)
+        labelled_by = tuple(name for source in as_list(self.settings.data) for name in labellers(source))
+        self.stage_records(replace(self.trained, verdict=verdict, labelled_by=labelled_by), results)
+        return results
+
+
+def _logits(scorer: RewardModel, items: Sequence[data.EncodedComparison]) -> list[torch.Tensor]:
+    """[answers] for each comparison."""
+    if not items:
+        return []
+    logits = scorer.logits([each.ids for item in items for each in item.transcripts])[:, 0]
+    return list(logits.split([len(item.transcripts) for item in items]))
 
 
 def scored_pairs(

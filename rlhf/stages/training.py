@@ -1,9 +1,11 @@
 """Drives a loop: metrics, progress, checkpoints, signals, resuming, and the export at the end."""
 
+import json
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, ClassVar, TypeVar
 
 from torch import Tensor, nn
 
@@ -14,12 +16,15 @@ from rlhf.errors import Interrupted, UserError
 from rlhf.models import Policy, Reference
 from rlhf.models.loading import adapter_base
 from rlhf.runtime.checkpoints import Checkpoint, newest_checkpoint, save_checkpoint
+from rlhf.runtime.folder import LOGS
 from rlhf.runtime.migrations import named_tensors
-from rlhf.runtime.process import deferred_signals
-from rlhf.runtime.storage import replacing
+from rlhf.runtime.signals import held, unswallowed
+from rlhf.runtime.storage import write_text, writing
 from rlhf.stages.card import model_card
-from rlhf.stages.lineage import record_seen
+from rlhf.stages.lineage import Lineage, read_lineage
+from rlhf.stages.seen import hashes_seen
 from rlhf.stages.stage import Stage, count_units
+from rlhf.train.atomic import AtomicSteps, Loop
 from rlhf.train.update import ParameterGroup, Updater, constant, linear_decay
 
 S = TypeVar("S", bound=Training)
@@ -29,36 +34,26 @@ Callback = Callable[[Mapping[str, float]], object]
 """Called on every process with each step's metrics."""
 
 
-class Loop(Protocol):
-    steps_done: int
-    updater: Updater
-
-    def step(self) -> dict[str, float]: ...
-
-    def counters(self) -> dict[str, float]: ...
-
-    def restore(self, steps_done: int, counters: dict[str, float]) -> None: ...
-
-
 class TrainingStage(Stage[S]):
     """`run` trains to the end and exports. Before that, `step` may be called by hand any number of times."""
 
-    PRODUCT = "model"
-    RESUMES = True
+    OUTPUTS: ClassVar[tuple[str, ...]] = ("model", "adapter", "prompts_seen.json", *LOGS)
 
     def __init__(self, settings: S, callbacks: Sequence[Callback] = ()) -> None:
         super().__init__(settings)
         self.callbacks = callbacks
         self.steps = 0
-        self._loop: Loop | None = None
-        self._saved_step = 0
+        self.ancestry = read_lineage(settings.model)
+        self.atomic: AtomicSteps | None = None  # while there is a state of training to save
+        self._unconcluded: dict[str, float] | None = None  # the metrics of a step that is yet to be checked and logged
+        self._saved_step, self._saved_at = 0, time.monotonic()
 
     def build(self) -> Loop:
         """Loads the models, sets `steps`, and returns the loop at its start."""
         raise NotImplementedError
 
     def export(self) -> dict[str, Any]:
-        """Writes the trained model, and returns the closing figures."""
+        """Stages the trained model, and returns the closing figures."""
         raise NotImplementedError
 
     def samples(self) -> list[dict[str, Any]]:
@@ -72,82 +67,98 @@ class TrainingStage(Stage[S]):
     def extra_state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         return {}, {}
 
-    def restore_extra(self, tensors: Mapping[str, Tensor], state: Mapping[str, Any]) -> None:
+    def restore_extra(self, tensors: Mapping[str, Tensor], state: Mapping[str, Any], step: int) -> None:
         pass
 
     @property
     def loop(self) -> Loop:
-        if self._loop is None:
-            self._loop = self.build()
-            self._resume(self._loop)
-        return self._loop
+        if self.is_done:
+            raise UserError(f"all steps of {self.out} are done: give the run more steps")
+        if self.atomic is None:
+            atomic = AtomicSteps(self.build())
+            self._resume(atomic.loop)
+            self.atomic, self._saved_at = atomic, time.monotonic()
+        if not self.atomic.is_whole:
+            raise UserError("this job cannot go on after the error in its last step: start it again")
+        self._conclude(self.atomic.loop.steps_done)
+        return self.atomic.loop
 
     def work(self) -> dict[str, Any]:
+        self._train()
+        return self.export()
+
+    def _train(self) -> None:
         loop = self.loop
         title = getattr(self.settings, "algorithm", self.COMMAND)
-        with deferred_signals() as signals, self.terminal.progress(title, loop.steps_done, self.steps) as advance:
+        with unswallowed(), self.terminal.progress(title, loop.steps_done, self.steps) as advance:
             while loop.steps_done < self.steps:
-                metrics = self.step()
-                advance(loop.steps_done, metrics)
-                if received := self.cluster.gather(list(signals)):
-                    self.save()
-                    raise Interrupted(f"Saved step {loop.steps_done}. The same command resumes.", received[0])
+                with unswallowed():
+                    metrics = self.step()
+                    advance(loop.steps_done, metrics)
             self.save()
         if skipped := loop.updater.skipped:
-            self.terminal.say(f"{self.COMMAND}: {skipped} updates were skipped, as the loss or gradient was not finite")
-        return self.export()
+            self.say(f"{skipped} updates were skipped, as the loss or gradient was not finite")
 
     def step(self) -> dict[str, float]:
         """One step, logged, and saved if it is due."""
         loop, started = self.loop, time.perf_counter()
         if loop.steps_done >= self.steps:
             raise UserError(f"all {self.steps} steps are done: give the run more steps")
-        applied = loop.updater.applied
-        try:
-            figures = loop.step()
-        except UserError as error:
-            if loop.updater.applied == applied:  # half a step is no state to resume from
-                self.save()
-            saved = f"\nStep {self._saved_step} is saved, and the same command resumes." if self._saved_step else ""
-            raise UserError(f"{error}{saved}") from error
-        metrics = {"step": loop.steps_done, "step_seconds": time.perf_counter() - started, **figures}
-        metrics["learning_rate"] = self.settings.learning_rate * loop.updater.schedule(loop.steps_done - 1)
-        if loop.updater.skipped:
-            metrics["skipped_updates"] = loop.updater.skipped
-        self.write(lambda: self.folder.log("samples.jsonl", self.samples()))
-        metrics = self._conclude(metrics)
+        assert self.atomic
+        with self.atomic.step() as figures:
+            metrics = {"step": loop.steps_done, "step_seconds": time.perf_counter() - started, **figures}
+            metrics["learning_rate"] = self.settings.learning_rate * loop.updater.schedule(loop.steps_done - 1)
+            if loop.updater.skipped:
+                metrics["skipped_updates"] = loop.updater.skipped
+            self._unconcluded = metrics
+            self.write(lambda: self.folder.log("samples.jsonl", self.samples()))
+        self._conclude(loop.steps_done)
         for callback in self.callbacks:
             callback(metrics)
         return metrics
 
-    def _conclude(self, metrics: dict[str, float]) -> dict[str, float]:
-        """Checks and logs a step. If the check fails, the step is saved with the check still owed."""
-        step = self.loop.steps_done
-        try:
-            metrics = metrics | self.check(step)
-        except UserError:
-            self.save(unconcluded=metrics)
-            raise
-        self.write(lambda: self.folder.log("metrics.jsonl", [metrics]))
-        self.cluster.track(step, metrics)
-        if step % self.settings.save_every == 0:
-            self.save()
-        return metrics
-
-    def save(self, unconcluded: Mapping[str, float] | None = None) -> None:
-        loop = self.loop
-        if loop.steps_done == self._saved_step:
+    def _conclude(self, step: int) -> None:
+        """Checks and logs a step, once. If the check is cut short, the step is saved with the check still owed."""
+        if (metrics := self._unconcluded) is None:
             return
+        metrics |= self.check(step)
 
         def write() -> None:
-            tensors, extra = self.extra_state()
-            tensors = tensors | loop.updater.tensors()
-            state = {"loop": loop.counters(), "skipped": loop.updater.skipped, "logs": self.folder.log_sizes()}
-            checkpoint = Checkpoint(loop.steps_done, tensors, state | {"extra": extra, "unconcluded": unconcluded})
-            save_checkpoint(self.out / "checkpoints", checkpoint, self.settings.keep_checkpoints)
+            self.folder.log("metrics.jsonl", [metrics])
+            self._unconcluded = None
+            overdue = time.monotonic() - self._saved_at >= 60 * self.settings.save_minutes
+            if overdue or step % self.settings.save_every == 0:
+                self._save_here()
 
-        self.write(write)
-        self._saved_step = loop.steps_done
+        with held():
+            self.write(write)
+            self._unconcluded = None
+            self.cluster.track(step, metrics)
+
+    def save(self) -> None:
+        """Writes a checkpoint of the last finished step, unless there is one."""
+        with held():
+            self.write(self._save_here)
+
+    def _save_here(self) -> None:
+        """All processes have the same state, so the main one saves it without the others."""
+        if not (self.atomic and self.atomic.is_whole) or (loop := self.atomic.loop).steps_done == self._saved_step:
+            return
+        tensors, extra = self.extra_state()
+        state = {"loop": loop.counters(), "skipped": loop.updater.skipped, "logs": self.folder.log_sizes()}
+        state |= {"extra": extra, "unconcluded": self._unconcluded}
+        checkpoint = Checkpoint(loop.steps_done, tensors | loop.updater.tensors(), state)
+        save_checkpoint(self.out / "checkpoints", checkpoint, self.settings.keep_checkpoints)
+        self._saved_step, self._saved_at = loop.steps_done, time.monotonic()
+
+    def leave(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """However the job ends, its last finished step is saved."""
+        if not self.cluster.is_main:
+            return
+        with suppress(*((Interrupted, UserError) if error else ())), held():  # the first cause is the one to report
+            self._save_here()
+        if self._saved_step and not self.is_done and isinstance(error, UserError | Interrupted):
+            error.args = (f"{error}\nStep {self._saved_step} is saved, and the same command resumes.",)
 
     def _resume(self, loop: Loop) -> None:
         checkpoint = newest_checkpoint(self.out / "checkpoints", self.cluster)
@@ -163,14 +174,15 @@ class TrainingStage(Stage[S]):
             loop.updater.restore(tensors)
             loop.updater.skipped, self._saved_step = checkpoint.state["skipped"], checkpoint.step
             loop.restore(checkpoint.step, checkpoint.state["loop"])
-            self.restore_extra(extra, checkpoint.state["extra"])
-            self.terminal.say(f"{self.COMMAND}: resuming after step {checkpoint.step}")
-        self.finished = None
+            self.say(f"resuming after step {checkpoint.step}")
+            self.restore_extra(extra, checkpoint.state["extra"], checkpoint.step)
+            self._unconcluded = checkpoint.state["unconcluded"]
+        record = self.folder.record
+        if record.finished and self.code_has_changed:
+            record.finished["extent"] = None  # the earlier result stays for now, but is not this job's
         self.begin()
         self.write(lambda: self.folder.rewind_logs(checkpoint.state["logs"] if checkpoint else {}))
-        self.cluster.start_tracking(plain(self.settings))
-        if checkpoint and checkpoint.state["unconcluded"]:
-            self._conclude(checkpoint.state["unconcluded"])
+        self.cluster.start_tracking(plain(self.settings), record.run_id, record.logged_step)
 
     def split(self, items: Sequence[T], source: str | None = None) -> tuple[list[T], list[T]]:
         """What to train on, and what is held out."""
@@ -203,23 +215,30 @@ class TrainingStage(Stage[S]):
             return Reference(policy, adapter_off=True)
         return Reference(Policy.load(self.settings.model, self.compute), adapter_off=False)
 
-    def export_model(self, save: Callable[[Path], None], results: Mapping[str, Any]) -> None:
+    def lineage(self, items: Iterable[object]) -> Lineage:
+        """Of the model that has now seen these too."""
+        return self.ancestry.child(hashes_seen(items))
+
+    def stage_policy(self, policy: Policy, lineage: Lineage) -> None:
         def write() -> None:
-            with replacing(self.out / "model") as folder:
-                save(folder)
-                card = model_card(self.COMMAND, plain(self.settings), self.notes, results)
-                (folder / "README.md").write_text(card, encoding="utf-8")
+            with writing(self.out / "model"):
+                policy.save(self.staging / "model")
+                # An adapter on top of another would name the first one's base, and load as a different model.
+                if self.settings.lora_rank and not adapter_base(self.settings.model):
+                    policy.weights.save_adapter(adapter := self.staging / "adapter")
+                    policy.codec.save(adapter)
+                    replace(lineage, base=self.identity["model"][0]).write(adapter)
 
         self.write(write)
 
-    def export_policy(self, policy: Policy, seen: Iterable[object], results: Mapping[str, Any]) -> None:
-        def write_rest() -> None:
-            record_seen(self.out, self.settings.model, seen)
-            # An adapter on top of another would name the first one's base, and load as a different model.
-            if self.settings.lora_rank and not adapter_base(self.settings.model):
-                with replacing(self.out / "adapter") as folder:
-                    policy.weights.save_adapter(folder)
-                    policy.codec.save(folder)
+    def stage_records(self, lineage: Lineage, results: Mapping[str, Any]) -> None:
+        """What is said of the staged model."""
 
-        self.export_model(policy.save, results)
-        self.write(write_rest)
+        def write() -> None:
+            card = model_card(self.COMMAND, plain(self.settings), self.notes, results)
+            write_text(self.staging / "model" / "README.md", card)
+            write_text(self.staging / "prompts_seen.json", json.dumps(sorted(lineage.seen)))
+            with writing(self.out / "model"):
+                lineage.write(self.staging / "model")
+
+        self.write(write)

@@ -4,10 +4,13 @@ import math
 from dataclasses import dataclass, replace
 from typing import Self
 
-# Under Adam's momentum the KL answers about ten steps late, and higher gains than these make it swing.
-_PROPORTIONAL = 1.0
+# Under Adam's momentum the KL answers the coefficient about ten steps late. Raising it against an overshoot would
+# start a swing, so an overshoot is pulled back at once, and only a shortfall gets a proportional answer.
+_AIM, _CEILING = 1.1, 1.25  # shares of the budget; an excess can be taken back at the end, and a shortfall cannot
+_STRONGEST_PULL = 0.5
+_PROPORTIONAL = 2.0
 _INTEGRAL, _MOST_INTEGRAL_A_STEP = 7.0, 0.04  # the first is over a whole run
-_SMOOTHING = 0.3
+_SMOOTHING = 0.5
 _RAMP_SHARE = 0.25
 _REACHABLE = 0.6  # of the gain that an ideal policy would get for its KL; between 0.3 and 1 where it was measured
 
@@ -35,12 +38,19 @@ class KLControl:
             return self
         return replace(self, coef=_REACHABLE * spread / math.sqrt(2 * self.budget))
 
+    def pull(self, kl: float) -> float:
+        """The factor for the policy's change that brings a KL, which grows as its square, down to the ceiling."""
+        if self.budget is None or not kl > _CEILING * self.budget:
+            return 1.0
+        return max(_STRONGEST_PULL, math.sqrt(_CEILING * self.budget / kl))
+
     def after(self, kl: float) -> Self:
         """The control for the next step, given the KL in nats a reply that this one measured."""
         if self.budget is None or not self.coef or not math.isfinite(kl):
             return self
         ramp = min(1.0, self.ramp + 1 / (_RAMP_SHARE * self.steps))
-        measured = max(-1.0, min(2.0, kl / self.budget - ramp))
+        measured = max(-1.0, min(1.0, kl / self.budget - _AIM * ramp))
         error = self.error + _SMOOTHING * (measured - self.error)
-        change = _PROPORTIONAL * (error - self.error) + min(_MOST_INTEGRAL_A_STEP, _INTEGRAL / self.steps) * error
+        change = _PROPORTIONAL * (min(error, 0) - min(self.error, 0))
+        change += min(_MOST_INTEGRAL_A_STEP, _INTEGRAL / self.steps) * error
         return replace(self, coef=self.coef * math.exp(change), ramp=ramp, error=error)

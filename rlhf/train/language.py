@@ -1,5 +1,6 @@
 """A language model as the online loop's agent, and prompts with a reward as its source of episodes."""
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -76,7 +77,12 @@ class PromptSource:
     no_stop_penalty: float = 0.0
     overlong_penalty: float = 0.0
     latest: list[list[Played]] = field(default_factory=list)
+    constant: set[str] = field(init=False)  # the metrics' names of the rewards that never told two replies apart
     _seconds: dict[str, float] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        names = self.reward.names
+        self.constant = {"reward", *(f"reward/{name}" for name in names if len(names) > 1)}
 
     def drawn(self, first: int, draws: int = 1) -> list[EncodedPrompt]:
         span = range(first * self.prompts_per_step, (first + draws) * self.prompts_per_step)
@@ -87,6 +93,8 @@ class PromptSource:
         costs = [len(prompt.ids) + self.samples_per_prompt * self.horizon for prompt in prompts]
         self.latest = cluster.map(lambda groups: self._play(draw, {group: prompts[group] for group in groups}), costs)
         played = [each for group in self.latest for each in group]
+        for rivals in self.latest if self.samples_per_prompt > 1 else [played]:
+            self.constant -= _varying([each.score for each in rivals])
         metrics = {
             "reward": finite_mean([each.score.total for each in played]),
             "length": finite_mean([len(each.completion.ids) for each in played]),
@@ -134,3 +142,9 @@ class PromptSource:
         started = time.perf_counter()
         yield
         self._seconds[f"{phase}_seconds"] = time.perf_counter() - started
+
+
+def _varying(scores: Sequence[Score]) -> set[str]:
+    columns = {f"reward/{name}": [score.parts[name] for score in scores] for name in scores[0].parts}
+    columns["reward"] = [score.total for score in scores]
+    return {name for name, values in columns.items() if len(set(filter(math.isfinite, values))) > 1}

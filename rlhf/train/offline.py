@@ -93,12 +93,21 @@ def model_scores(scorer: RewardModel) -> Scores:
 def implicit_rewards(policy: Policy, reference: Reference, kl_coef: float) -> Scores:
     """DPO (Rafailov et al. 2023): the reward for which the policy would be optimal, up to a constant a prompt."""
 
-    def scores(transcripts: Sequence[Transcript]) -> Tensor:
+    def logprobs(transcripts: Sequence[Transcript]) -> Tensor:
         with torch.no_grad(), reference.active():
-            before = reference.policy.read(transcripts)[0]
-        log_ratios = policy.read(transcripts)[0] - before
-        mask = length_mask([action_count(each) for each in transcripts], log_ratios.device)
-        return kl_coef * unflatten(log_ratios, mask).sum(1)
+            return reference.policy.read(transcripts)[0]
+
+    return log_ratios(policy, logprobs, kl_coef)
+
+
+def log_ratios(policy: Policy, reference_logprobs: Callable[[Sequence[Transcript]], Tensor], scale: float) -> Scores:
+    """Of each whole reply, times `scale`. `reference_logprobs` gives [actions] for a micro-batch."""
+
+    def scores(transcripts: Sequence[Transcript]) -> Tensor:
+        before = reference_logprobs(transcripts)
+        after = policy.read(transcripts)[0]
+        mask = length_mask([action_count(each) for each in transcripts], after.device)
+        return scale * unflatten(after - before.to(after.device), mask).sum(1)
 
     return scores
 

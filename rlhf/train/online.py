@@ -9,13 +9,14 @@ from functools import partial
 from typing import Generic
 
 import numpy as np
+import torch
 
 from rlhf.algorithms import Algorithm
 from rlhf.core import masked
-from rlhf.core.losses import loss_weights
+from rlhf.core.losses import k3, loss_weights
 from rlhf.errors import UserError
 from rlhf.train.credit import Credit, assign_credit, episode_scores, score_spread
-from rlhf.train.episodes import Agent, Batch, Episode, Source, Trace
+from rlhf.train.episodes import Agent, Batch, Decisions, Episode, Source, Trace
 from rlhf.train.kl_control import KLControl
 from rlhf.train.objective import online_term
 from rlhf.train.update import Term, Updater
@@ -24,7 +25,10 @@ _MOST_DRAWS = 4  # a step, when dynamic sampling looks for groups whose rewards 
 
 
 class OnlineLoop(Generic[Trace]):
-    """Call `step` for each round of experience. `extra_terms(step)` adds another loss to every update."""
+    """Call `step` for each round of experience. `extra_terms(step)` adds another loss to every update.
+
+    `pull(factor)` multiplies the policy's change from the reference by a factor, for a KL budget.
+    """
 
     def __init__(
         self,
@@ -36,10 +40,15 @@ class OnlineLoop(Generic[Trace]):
         kl: KLControl | None = None,
         seed: int = 0,
         extra_terms: Callable[[int], Iterable[Term]] = lambda step: (),
+        pull: Callable[[float], None] = lambda factor: None,
     ) -> None:
         self.agent, self.source, self.algorithm, self.updater = agent, source, algorithm, updater
-        self.kl, self.seed, self.extra_terms = kl or KLControl(), seed, extra_terms
+        self.kl, self.seed, self.extra_terms, self.pull = kl or KLControl(), seed, extra_terms, pull
         self.steps_done = self.draws = 0
+
+    @property
+    def updates_a_step(self) -> int:
+        return self.algorithm.update_epochs * self.algorithm.minibatches
 
     def step(self) -> dict[str, float]:
         episodes, draws, metrics = self._collect()
@@ -55,10 +64,20 @@ class OnlineLoop(Generic[Trace]):
                 explained = masked.explained_variance(batch.values, credit.value_targets, batch.mask)
                 metrics["explained_variance"] = explained.item()
             metrics |= {"kl_coef": self.kl.coef, "update_seconds": time.perf_counter() - started}
-            self.kl = self.kl.after(metrics["kl"])
+            if self.kl.budget:
+                metrics["kl_pull"] = self._steer(batch)
         self.steps_done += 1
         self.draws += draws
         return metrics
+
+    def _steer(self, batch: Batch) -> float:
+        """Holds the policy to the KL budget. Returns the factor by which its change was pulled back."""
+        # k3 has the mean of the log-ratio, and near the reference a fraction of its noise.
+        kl = k3(masked.keep(batch.reference_logprobs - batch.logprobs, batch.mask)).sum(1).mean().item()
+        if (factor := self.kl.pull(kl)) < 1:
+            self.pull(factor)
+        self.kl = self.kl.after(kl)
+        return factor
 
     def _collect(self) -> tuple[list[Episode[Trace]], int, dict[str, float]]:
         """The episodes to learn from, the draws that they took, and metrics of the first draw before any filtering."""
@@ -89,8 +108,13 @@ class OnlineLoop(Generic[Trace]):
         metrics: dict[str, float] = {}
         history: dict[str, list[float]] = defaultdict(list)
         target_kl = self.algorithm.target_kl
-        for update, rows in enumerate(self._minibatches(batch)):
-            sums = self.updater.accumulate(partial(self._terms, traces, batch, credit, rows, update == 0))
+        minibatches = self._minibatches(batch)
+        # Later updates measure movement from the trainer's own log-probabilities, which round unlike the sampler's.
+        old = replace(batch, logprobs=batch.logprobs.clone())
+        for rows in minibatches[1:]:
+            self.updater.retry(partial(self._score_again, traces, old, rows))
+        for update, rows in enumerate(minibatches * self.algorithm.update_epochs):
+            sums = self.updater.accumulate(partial(self._terms, traces, batch, old, credit, rows, update == 0))
             decisions = max(int(batch.mask[rows].sum()), 1)
             kl, gap = sums.pop("kl") / len(rows), sums.pop("sampler_gap") / decisions
             if update == 0:
@@ -105,25 +129,34 @@ class OnlineLoop(Generic[Trace]):
                 history[name].append(value)
         return metrics | {name: statistics.fmean(values) for name, values in history.items()}
 
-    def _minibatches(self, batch: Batch) -> Iterator[list[int]]:
-        """Shuffles whole groups, so that their episodes still share a prompt's work."""
+    def _minibatches(self, batch: Batch) -> list[list[int]]:
+        """Shuffles whole groups, so that their episodes still share a prompt's work.
+
+        Every epoch has the same minibatches, since rounding depends on the rows that run together.
+        """
         random, groups = np.random.default_rng([self.seed, self.steps_done]), batch.groups.numpy()
-        for _ in range(self.algorithm.update_epochs):
-            order = np.argsort(random.permutation(groups.max() + 1)[groups], kind="stable")
-            for rows in np.array_split(order, min(self.algorithm.minibatches, len(order))):
-                yield sorted(rows.tolist())
+        order = np.argsort(random.permutation(groups.max() + 1)[groups], kind="stable")
+        return [sorted(rows.tolist()) for rows in np.array_split(order, min(self.algorithm.minibatches, len(order)))]
+
+    @torch.no_grad()
+    def _score_again(self, traces: Sequence[Trace], old: Batch, rows: list[int]) -> None:
+        for piece in self.agent.micro_batches([traces[row] for row in rows]):
+            taken = [rows[position] for position in piece]
+            _note_logprobs(old, taken, self.agent.evaluate([traces[row] for row in taken], entropies=False))
 
     def _terms(
-        self, traces: Sequence[Trace], batch: Batch, credit: Credit, rows: list[int], on_policy: bool
+        self, traces: Sequence[Trace], batch: Batch, old: Batch, credit: Credit, rows: list[int], on_policy: bool
     ) -> Iterator[Term]:
         weights = loss_weights(batch.mask[rows], self.algorithm.reduction, self.source.horizon)
         for piece in self.agent.micro_batches([traces[row] for row in rows]):
             taken = [rows[position] for position in piece]
             decisions = self.agent.evaluate([traces[row] for row in taken], entropies=self.algorithm.entropy_coef > 0)
+            if on_policy and self.algorithm.update_epochs > 1:
+                _note_logprobs(old, taken, decisions)
             columns, device = int(batch.mask[taken].sum(1).max()), decisions.logprobs.device
             yield online_term(
                 decisions,
-                batch.take(taken, columns, device),
+                (batch if on_policy else old).take(taken, columns, device),
                 credit.take(taken, columns, device),
                 weights[list(piece), :columns].to(device),
                 self.algorithm,
@@ -139,6 +172,10 @@ class OnlineLoop(Generic[Trace]):
     def restore(self, steps_done: int, counters: dict[str, float]) -> None:
         self.steps_done, self.draws = steps_done, int(counters["draws"])
         self.kl = replace(self.kl, coef=counters["kl_coef"], ramp=counters["kl_ramp"], error=counters["kl_error"])
+
+
+def _note_logprobs(batch: Batch, rows: list[int], decisions: Decisions) -> None:
+    batch.logprobs[rows] = masked.unflatten(decisions.logprobs.detach().cpu(), batch.mask[rows])
 
 
 def _scored_groups(episodes: Sequence[Episode[Trace]]) -> list[list[Episode[Trace]]]:

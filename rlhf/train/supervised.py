@@ -5,10 +5,9 @@ from functools import partial
 from typing import Generic, Protocol, TypeVar
 
 import numpy as np
-import torch
 
 from rlhf.train.order import shuffled
-from rlhf.train.update import Term, Updater, total
+from rlhf.train.update import Term, Updater
 
 Item = TypeVar("Item")
 Item_contra = TypeVar("Item_contra", contravariant=True)
@@ -23,6 +22,8 @@ class Objective(Protocol[Item_contra]):
 
 
 class SupervisedLoop(Generic[Item]):
+    updates_a_step = 1
+
     def __init__(
         self, objective: Objective[Item], items: Sequence[Item], batch_size: int, updater: Updater, seed: int = 0
     ) -> None:
@@ -49,11 +50,6 @@ class SupervisedLoop(Generic[Item]):
         metrics["grad_norm"] = self.updater.apply(self.steps_done, metrics["loss"])
         self.steps_done += 1
         return metrics | {"epoch": self.steps_done / self.steps_per_epoch}
-
-    @torch.no_grad()
-    def measure(self, items: Sequence[Item]) -> dict[str, float]:
-        """The objective's figures on other items, with no update."""
-        return total(partial(self.objective.terms, items), self.updater.cluster, self.updater.retry)
 
     def counters(self) -> dict[str, float]:
         return {}

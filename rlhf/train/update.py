@@ -77,6 +77,7 @@ class Updater:
         self.parameters = list(self.named.values())
         self.optimizer = torch.optim.Adam([{"params": [*group.parameters.values()]} for group in groups], fused=True)
         self.applied = self.skipped = self._skipped_in_a_row = 0
+        self.before_update: Callable[[], None] = lambda: None
         self._allocate_state()
 
     def _allocate_state(self) -> None:
@@ -108,6 +109,7 @@ class Updater:
         """Steps along the gradient, unless it or the loss is not finite. Returns the first group's norm."""
         norms = [nn.utils.get_total_norm(_gradients(group.parameters.values()), foreach=True) for group in self.groups]
         if math.isfinite(loss + float(sum(norms))):
+            self.before_update()
             for group, options, norm in zip(self.groups, self.optimizer.param_groups, norms, strict=True):
                 if norm > self.max_grad_norm:
                     nn.utils.clip_grads_with_norm_(options["params"], self.max_grad_norm, norm, foreach=True)

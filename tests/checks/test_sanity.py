@@ -23,6 +23,15 @@ def test_every_check_passes_and_plots_are_saved(tmp_path, capsys):
     assert {path.name for path in tmp_path.iterdir()} == {"grid_values.png", "grid_learning.png"}
 
 
+def test_plots_never_replace_a_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(classic, "grid_learners", lambda *_: ())
+    monkeypatch.setattr(language, "optima", lambda seed: ())
+    (tmp_path / "grid_values.png").write_text("mine")
+    assert [main(["sanity", "--out", str(tmp_path)]) for _ in range(2)] == [0, 0]
+    assert {path.name for path in tmp_path.iterdir()} == {"grid_values.png", "grid_values-2.png"}
+    assert (tmp_path / "grid_values.png").read_text() == "mine"
+
+
 def test_a_flipped_kl_sign_is_caught(brief, monkeypatch, capsys):
     assign = online.assign_credit
     monkeypatch.setattr(online, "assign_credit", lambda batch, algorithm, coef: assign(batch, algorithm, -coef))

@@ -63,5 +63,7 @@ def test_bf16_gradients_point_where_fp32_ones_do(model):
         torch.manual_seed(0)
         policy = Policy.load(folder, tiny.compute(precision=precision), lora_rank=4)
         tiny.disturb(policy.weights.trainable, 0.01)
-        gradients.append(torch.autograd.grad(policy.read(tiny.transcripts())[0].sum(), [*policy.weights.trainable.values()]))
+        gradients.append(
+            torch.autograd.grad(policy.read(tiny.transcripts())[0].sum(), [*policy.weights.trainable.values()])
+        )
     assert max(float((ours - exact).norm() / exact.norm()) for exact, ours in zip(*gradients, strict=True)) < 0.05

@@ -1,5 +1,4 @@
 import json
-import shutil
 
 import pytest
 
@@ -58,8 +57,7 @@ def test_prompts_that_any_stage_trained_on_are_left_out(rl, jobs, files, tmp_pat
 
     report = evaluate(rl, tmp_path / "seen", model=sft.model, data=tmp_path / "d.jsonl")
     assert "NOT HELD OUT" in report["notes"]["prompts used"]
-    moved = shutil.copytree(sft.model, tmp_path / "moved")
-    assert "may not be held out" in evaluate(rl, tmp_path / "unknown", model=moved)["notes"]["prompts used"]
+    assert "may not be held out" in evaluate(rl, tmp_path / "unknown", max_prompts=2)["notes"]["prompts used"]
 
 
 def test_perplexity_is_that_of_the_held_out_replies(rl, tmp_path):

@@ -1,3 +1,4 @@
+import json
 import statistics
 
 import pytest
@@ -9,7 +10,7 @@ from rlhf.algorithms import PRESETS
 from rlhf.config.schema import OnlineSettings
 from rlhf.generation import Sampler
 from rlhf.models import Policy
-from rlhf.stages.selection import Checked, Selection, choose
+from rlhf.stages.selection import Checked, Selection
 from tests import tiny
 
 
@@ -137,26 +138,72 @@ def test_held_out_prompts_are_never_trained_on_and_half_stay_unseen(rl, tmp_path
         return list(range(len(prompts)))
 
     rlhf.grpo(**rl | {"reward": record, "prompts_per_step": 40}, held_out=0.4, eval_every=3, out=tmp_path)
-    *steps, check = asked
+    *steps, check, start = asked
+    assert check == start
     assert not any(data.is_held_out(prompt, 0.4) for step in steps for prompt in step)
     assert check and all(data.is_held_out(prompt, 0.4) and not data.is_held_out(prompt, 0.2) for prompt in check)
 
 
-def test_the_choice_is_the_latest_good_check_within_the_budget():
-    checks = [Checked(step, 1.0, score, 0.02, step) for step, score in enumerate([0.5, 0.8, 0.79, 0.6], 1)]
-    assert [choose(checks, budget).step for budget in (None, 2.5, 1.5, 0.5)] == [3, 2, 1, 1]
+def on_a_line(score, kl=lambda weight: 0.0, budget=None):
+    """A selection among the values of one weight, which starts at 0. Prompts differ far more than checks do."""
+    weight = torch.nn.Parameter(torch.zeros(1), requires_grad=False)
+
+    def measure(step, shrink):
+        noise = [0.05, -0.05, 0.02, -0.02][step % 4 :] + [0.05, -0.05, 0.02, -0.02][: step % 4]
+        scores = [10 * prompt + each + score(weight.item()) for prompt, each in enumerate(noise)]
+        return Checked(step, shrink, scores, kl=kl(weight.item()))
+
+    return weight, Selection({"weight": weight}, weight.mul_, measure, budget)
 
 
-def test_the_weights_that_the_judge_liked_best_are_exported(rl, tmp_path):
-    opinions = iter([0.0, 1.0, 0.0])
+@pytest.mark.parametrize(
+    ("scores", "step"), [([0, 1, 2, 3], 3), ([0, 2, 1.99, 1], 2), ([0, -0.01, -1], 1), ([0, -1, -2, -1], 0)]
+)
+def test_the_choice_is_the_latest_check_that_is_not_clearly_below_the_best_be_it_the_start(scores, step):
+    weight, selection = on_a_line(lambda weight: scores[int(weight)])
+    for at in range(1, len(scores)):
+        weight.fill_(at)
+        selection.check(at)
+        assert weight == at
+    selection.adopt()
+    assert selection.choice.chosen.step == weight.item() == step
+
+
+@pytest.mark.parametrize("lora_rank", [0, 4])
+def test_a_run_that_only_got_worse_exports_the_start_and_says_so_everywhere(rl, lora_rank, tmp_path, capsys):
+    def perverse(prompts, completion_ids):
+        signs = [-1 if data.is_held_out(prompt, 0.4) else 1 for prompt in prompts]
+        return [sign * (ids[0] % 2) for sign, ids in zip(signs, completion_ids, strict=True)]
+
+    settings = {"reward": perverse, "steps": 12, "samples_per_prompt": 16, "max_new_tokens": 1, "held_out": 0.4}
+    result = rlhf.grpo(**rl | settings, lora_rank=lora_rank, out=tmp_path)
+    why = result.summary["exported_because"]
+    assert result.summary["exported_step"] == 0 and "the starting model" in why
+    assert why in capsys.readouterr().out.splitlines()[-1] and why in (result.model / "README.md").read_text()
+    assert json.loads((tmp_path / "run.json").read_text())["finished"]["summary"] == result.summary
+    start = tiny.stock(rl["model"]).cpu().state_dict()
+    torch.testing.assert_close(tiny.weights(tmp_path), start, atol=1e-6, rtol=0)
+
+
+def test_the_judge_only_measures(rl, tmp_path):
+    opinions = iter([0.0, 0.0, 1.0, 0.0])  # of step 1, the start, and steps 2 and 3
 
     def judge(prompts):
         return [next(opinions)] * len(prompts)
 
-    result = rlhf.grpo(**rl, judge=judge, held_out=0.4, eval_every=1, schedule="constant", out=tmp_path / "judged")
-    rlhf.grpo(**rl | {"steps": 2}, held_out=0.4, schedule="constant", out=tmp_path / "two")
-    assert result.summary["exported_step"] == 2
-    torch.testing.assert_close(tiny.weights(result.out), tiny.weights(tmp_path / "two"), atol=0, rtol=0)
+    for name, judging in {"judged": {"judge": judge}, "plain": {}}.items():
+        result = rlhf.grpo(**rl, **judging, held_out=0.4, eval_every=1, out=tmp_path / name)
+    assert result.summary["exported_step"] != 2
+    assert [row["eval_judge"] for row in tiny.metrics(tmp_path / "judged")] == [0, 1, 0]
+    torch.testing.assert_close(tiny.weights(tmp_path / "judged"), tiny.weights(tmp_path / "plain"), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("algorithm", PRESETS)
+def test_rounding_between_sampler_and_trainer_is_never_clipped(rl, algorithm, tmp_path):
+    settings = {"learning_rate": 1e-30, "precision": "bf16", "steps": 2, "held_out": 0, "micro_batch_tokens": 40}
+    train(tmp_path, **rl | settings, algorithm=algorithm, update_epochs=2, minibatches=2, clip_low=1e-6, clip_high=1e-6)
+    for row in tiny.metrics(tmp_path):
+        assert row["clip_fraction"] == 0 and row["sampler_gap"] > 1e-4
 
 
 def test_stepping_by_hand_equals_a_plain_run_and_callbacks_see_each_step(rl, tmp_path):
@@ -189,7 +236,7 @@ ELSEWHERE = {
     *("model", "data", "split", "columns", "out", "reward", "reward_label", "judge", "judge_label", "algorithm"),
     *("ratio", "sft_data", "sft_coef", "micro_batch_tokens", "activation_checkpointing", "trust_remote_code"),
     *("kv_cache_tokens", "speedups"),
-    *("save_every", "keep_checkpoints", "trackers"),
+    *("save_every", "save_minutes", "keep_checkpoints", "trackers", "reward_timeout"),
 }
 
 
@@ -211,7 +258,8 @@ def test_every_setting_changes_something(rl, files, tmp_path):
 def test_weights_that_overshoot_the_budget_are_exported_within_it(rl, lora_rank, tmp_path):
     settings = rl | {"lora_rank": lora_rank, "learning_rate": 0.02 if lora_rank else 0.004, "held_out": 0.4}
     result = rlhf.grpo(**settings, kl_budget=0.1, eval_every=1, out=tmp_path / "rl")
-    assert tiny.metrics(result.out)[-1]["eval_kl"] > 0.3
+    assert tiny.metrics(result.out)[-1]["eval_kl"] > 0.12 and result.summary["change_scaled_by"] < 1
+    assert "change_scaled_by" in (result.model / "README.md").read_text()
     shared = {name: rl[name] for name in ("reward", "data", "max_new_tokens")}
     report = rlhf.evaluate(**shared, model=result.model, reference=rl["model"], out=tmp_path / "eval")
     assert report.summary["kl"]["value"] == pytest.approx(0.1, rel=0.2)
@@ -223,31 +271,31 @@ def test_weights_that_overshoot_the_budget_are_exported_within_it(rl, lora_rank,
 
 @pytest.mark.parametrize("power", [0.7, 1, 2, 3])
 def test_shrinking_lands_just_within_the_budget_however_the_kl_grows(power):
-    weight = torch.nn.Parameter(torch.ones(1), requires_grad=False)
-
-    def measure(shrink):
-        return Checked(1, shrink, 0.0, 0.0, 10 * weight.item() ** power)
-
-    selection = Selection({"weight": weight}, weight.mul_, budget=3.0)
-    selection.check(measure(1.0), measure)
-    assert 2.79 < selection.chosen.kl <= 3 and weight == 1
+    weight, selection = on_a_line(lambda weight: weight, lambda weight: 10 * weight**power, budget=3.0)
+    weight.fill_(1)
+    selection.check(1)
+    assert 2.79 < selection.choice.chosen.kl <= 3 and weight == 1
     selection.adopt()
-    assert weight.item() == pytest.approx(selection.chosen.shrink)
+    assert weight.item() == pytest.approx(selection.choice.chosen.shrink)
 
 
-@pytest.mark.parametrize(
-    ("kl", "last", "slope", "stretched"),
-    [(2, True, 1, True), (2, False, 1, False), (1, True, 1, False), (2, True, -1, False)],
-)
-def test_the_last_weights_are_stretched_to_a_near_budget_unless_they_get_worse(kl, last, slope, stretched):
-    weight = torch.nn.Parameter(torch.ones(1), requires_grad=False)
+def test_weights_that_fall_short_of_the_budget_are_exported_as_they_are():
+    weight, selection = on_a_line(lambda weight: weight, lambda weight: 2 * weight**2, budget=3.0)
+    weight.fill_(1)
+    selection.check(1)
+    selection.adopt()
+    assert weight == 1
 
-    def measure(shrink):
-        return Checked(1, shrink, slope * weight.item(), 0.01, kl * weight.item() ** 3)
 
-    selection = Selection({"weight": weight}, weight.mul_, budget=3.0)
-    selection.check(measure(1.0), measure, last=last)
-    assert 2.79 < selection.chosen.kl <= 3 if stretched else selection.chosen.kl == kl
+@pytest.mark.parametrize("budget", [1, 4])
+def test_training_itself_ends_near_the_budget(rl, model, budget, tmp_path):
+    def odd_ids(completion_ids):
+        return [statistics.fmean(token % 2 for token in ids) for ids in completion_ids]
+
+    settings = {"model": model(), "reward": odd_ids, "steps": 50, "prompts_per_step": 8, "learning_rate": 0.005}
+    result = rlhf.grpo(**rl | settings, kl_budget=budget, held_out=0.4, eval_every=50, out=tmp_path)
+    assert tiny.metrics(tmp_path)[-1]["eval_kl"] == pytest.approx(budget, rel=0.2)
+    assert 0.8 * budget <= result.summary["validation_kl"] <= budget
 
 
 @pytest.mark.parametrize("algorithm", ["rloo", "reinforce++"])

@@ -152,6 +152,22 @@ def test_killing_one_process_of_the_script_ends_the_job_with_an_error(rl, tmp_pa
     assert not workers["0"].is_running()
 
 
+def test_stopping_the_launcher_saves_the_last_step_though_a_reward_outlasts_its_patience(rl, tmp_path):
+    (tmp_path / "r.py").write_text(
+        "import os, pathlib, time\ncalls = []\ndef f(completion_ids):\n    calls.append(1)\n"
+        "    if len(calls) == 3 and os.environ['RANK'] == '1':\n"
+        "        pathlib.Path(__file__).with_name('stuck').touch()\n        time.sleep(500)\n"
+        "    return [ids[0] for ids in completion_ids]"
+    )
+    flags = tiny.flags(rl | {"reward": f"{tmp_path}/r.py:f", "out": tmp_path / "out"})
+    job = launch("gpus", ROOT / "scripts" / "ppo.py", *flags, stderr=subprocess.DEVNULL)
+    while job.poll() is None and not (tmp_path / "stuck").exists():
+        time.sleep(0.05)
+    job.terminate()
+    assert job.wait(120) != 0
+    assert [path.name for path in (tmp_path / "out" / "checkpoints").iterdir()] == ["step-00000002"]
+
+
 @pytest.mark.parametrize(
     "variable", ["ACCELERATE_USE_FSDP=true", "ACCELERATE_USE_DEEPSPEED=true", "ACCELERATE_MIXED_PRECISION=fp16"]
 )

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import rlhf
-from rlhf.errors import Interrupted, UserError
+from rlhf.errors import UserError
 from rlhf.models import Policy
 from rlhf.runtime import checkpoints
 from rlhf.train.update import Updater
@@ -54,6 +54,7 @@ def test_a_crash_and_a_restart_end_bit_identical_to_an_unbroken_run(jobs, comman
     for step in (1, 5):
         with pytest.raises(Crash):
             run(**settings, out=tmp_path / "broken", callbacks=at_step(step, crash))
+        shutil.rmtree(tmp_path / "broken" / "checkpoints" / f"step-{step:08d}")  # which a kill would not have saved
     steps = []
     run(**settings, out=tmp_path / "broken", callbacks=[lambda metrics: steps.append(metrics["step"])])
     assert steps == [4, 5, 6, 7]
@@ -76,15 +77,6 @@ def test_runs_killed_at_random_moments_end_bit_identical(jobs, command, tmp_path
         assert process.returncode == -signal.SIGKILL
     getattr(rlhf, command)(**settings, out=tmp_path / "killed")
     tiny.assert_identical(tmp_path / "whole", tmp_path / "killed")
-
-
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_saves_the_step_and_stops(rl, number, tmp_path):
-    before = signal.getsignal(number)
-    with pytest.raises(Interrupted, match="Saved step 2"):
-        rlhf.grpo(**rl, out=tmp_path, callbacks=at_step(2, lambda: signal.raise_signal(number)))
-    assert listing(tmp_path / "checkpoints") == ["step-00000002"]
-    assert signal.getsignal(number) is before
 
 
 def test_a_finished_run_does_nothing_again_but_can_be_given_more_steps(rl, tmp_path):
@@ -234,7 +226,7 @@ def test_a_check_that_failed_is_made_on_resume(rl, tmp_path):
     with pytest.raises(UserError, match="ZeroDivisionError"):
         rlhf.grpo(**rl, judge=judge, out=tmp_path / "broken")
     results = [rlhf.grpo(**rl, judge=judge, out=tmp_path / name) for name in ("broken", "whole")]
-    assert results[0].summary == results[1].summary and "held_out_judge" in results[0].summary
+    assert results[0].summary == results[1].summary and "validation_judge" in results[0].summary
     assert tiny.metrics(tmp_path / "broken") == tiny.metrics(tmp_path / "whole")
 
 
@@ -266,9 +258,11 @@ def test_scores_of_a_changed_reward_are_never_the_old_ones(files, tmp_path):
     def score(reward, out):
         return rlhf.score(reward=reward, data=files["demonstrations"], out=tmp_path / out).summary["mean_score"]
 
-    assert [score(lambda prompts, value=value: [value] * len(prompts), "object") for value in (1, 2)] == [1, 2]
+    assert score(lambda prompts: [1] * len(prompts), "object") == 1
+    with pytest.raises(UserError, match="reward code: was"):
+        score(lambda prompts: [2] * len(prompts), "object")
     (tmp_path / "r.py").write_text("def f(prompts): return [1] * len(prompts)")
     assert score(f"{tmp_path}/r.py:f", "file") == 1
     (tmp_path / "r.py").write_text("def f(prompts): return [22] * len(prompts)")
-    with pytest.raises(UserError, match="reward: was"):
+    with pytest.raises(UserError, match="reward code: was"):
         score(f"{tmp_path}/r.py:f", "file")

@@ -1,9 +1,12 @@
 import json
+import math
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import rlhf
@@ -88,6 +91,72 @@ def test_a_fresh_process_reproduces_the_scores_that_training_measured(jobs, file
     assert rescored["calibration_error"] == pytest.approx(trained["calibration_error"], abs=1e-4)
 
 
+@pytest.mark.parametrize("command", ["sft", "dpo", "reward"])
+def test_closing_figures_are_those_of_the_exported_weights(jobs, command, tmp_path, monkeypatch):
+    def and_spoil(save):
+        def spoiling(self, folder, *rest):
+            save(self, folder, *rest)
+            weights = load_file(folder / "model.safetensors")
+            save_file({name: 0 * each for name, each in weights.items()}, folder / "model.safetensors")
+
+        return spoiling
+
+    monkeypatch.setattr(Policy, "save", and_spoil(Policy.save))
+    monkeypatch.setattr(RewardModel, "save", and_spoil(RewardModel.save))
+    result = getattr(rlhf, command)(**jobs[command] | {"steps": 20}, out=tmp_path)
+    if command == "sft":
+        assert result.summary["held_out_loss"] == pytest.approx(math.log(tiny.VOCABULARY))
+    elif command == "dpo":  # a uniform model favours the shorter reply
+        assert result.summary["held_out_accuracy"] < 0.9 < tiny.metrics(tmp_path)[-1]["accuracy"]
+    else:
+        assert result.summary["held_out_accuracy"] == 0.5
+        assert json.loads((result.model / "config.json").read_text())["rlhf_calibration"]["mean"] == 0
+
+
+def test_training_is_freed_before_the_export_is_loaded(jobs, tmp_path, monkeypatch):
+    loaded, load = [], Policy.load
+
+    def watch(name, *arguments, **options):
+        assert "staging" not in name or not any(each() for each in loaded)
+        loaded.append(weakref.ref((policy := load(name, *arguments, **options)).model))
+        return policy
+
+    monkeypatch.setattr(Policy, "load", watch)
+    rlhf.dpo(**jobs["dpo"], lora_rank=0, out=tmp_path)
+    assert len(loaded) == 3
+
+
+def test_sft_that_ends_worse_than_it_began_says_so(jobs, tmp_path, capsys):
+    for rate, worse in ((0.01, False), (3, True)):
+        rlhf.sft(**jobs["sft"] | {"learning_rate": rate}, lora_rank=0, out=tmp_path / str(rate))
+        assert ("worse than the starting model" in capsys.readouterr().out.splitlines()[-1]) == worse
+
+
+@pytest.mark.parametrize("command", ["dpo", "sft"])
+def test_no_stop_token_is_trained_after_a_reply_that_pairs_cut(rl, command, tmp_path, monkeypatch):
+    stopped, trained, read = {}, set(), Policy.read
+
+    def reward(prompts, completions, completion_ids):
+        stopped.update({(p, c): ids[-1] < 30 for p, c, ids in zip(prompts, completions, completion_ids, strict=True)})
+        return [sum(ids) for ids in completion_ids]
+
+    settings = {"model": rl["model"], "data": rl["data"], "max_new_tokens": 5, "max_prompts": 6}
+    path = rlhf.pairs(**settings, reward=reward, out=tmp_path / "pairs").out / "pairs.jsonl"
+    # Some of this model's many stop tokens are ordinary letters, so it trains here with just one.
+    rows, plain = tiny.read_rows(path), tiny.save(tmp_path / "plain")
+    monkeypatch.setattr(
+        Policy, "read", lambda self, batch, *a, **k: trained.update(batch) or read(self, batch, *a, **k)
+    )
+    getattr(rlhf, command)(model=plain, data=path, held_out=0, out=tmp_path / "out")
+    sides = ("chosen", "rejected") if command == "dpo" else ("chosen",)
+    replies = {(row["prompt"], row[side]): row[f"{side}_cut"] for row in rows for side in sides}
+    assert all(cut != stopped[reply] for reply, cut in replies.items()) and set(replies.values()) == {True, False}
+    encode = tiny.tokenizer().encode
+    assert {each.ids for each in trained} == {
+        (*encode("".join(text)), *[0] * (not cut)) for text, cut in replies.items()
+    }
+
+
 def test_an_untrained_reward_model_is_constant_and_scores_one_half(jobs, tmp_path):
     rlhf.reward(**jobs["reward"], out=tmp_path)
     first = tiny.metrics(tmp_path)[0]
@@ -99,6 +168,7 @@ def test_a_reward_model_reads_the_same_ids_in_training_rl_and_evaluation(model, 
     seen, read = [], RewardModel.read
     monkeypatch.setattr(RewardModel, "read", lambda self, rows: seen.append(set(rows)) or read(self, rows))
     monkeypatch.setattr(data.Codec, "reply_text", lambda self, ids: " fine")
+    monkeypatch.setattr("rlhf.stages.online.Online._diagnose", lambda self, step: None)  # such a reward is constant
     pairs = tiny.write_rows(tmp_path / "pairs.jsonl", [{"prompt": "How is it?", "chosen": " fine", "rejected": " bad"}])
     scorer = rlhf.reward(model=model(chat=chat), data=pairs, out=tmp_path / "rm", held_out=0).model
     trained, seen[:] = seen[0], []

@@ -101,6 +101,6 @@ def test_the_controller_settles_a_policy_with_momentum_at_the_budget(budget, sta
         momentum += 0.1 * (0.26 - 0.06 * distance - 2 * control.coef * distance - momentum)
         distance += 0.3 * momentum
         kls.append(distance**2)
-        control = control.after(kls[-1])
+        distance, control = distance * control.pull(kls[-1]), control.after(kls[-1])
     assert kls[-40:] == pytest.approx([budget] * 40, rel=0.2)
     assert KLControl(start).after(99.0).coef == start

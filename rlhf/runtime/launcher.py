@@ -1,0 +1,66 @@
+"""What the user asked of `accelerate launch`. Its workers' environment does not tell that from its defaults."""
+
+import os
+import re
+from argparse import Namespace
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import psutil
+import yaml
+
+_LAUNCHER = re.compile(r"accelerate(-launch|\.commands\.launch|\.commands\.accelerate_cli)?(\.exe)?")
+
+
+@dataclass(frozen=True)
+class Asked:
+    mixed_precision: str | None = None
+    default_threads: bool = False  # the launcher chose OMP_NUM_THREADS, and not the user
+    unused: tuple[str, ...] = ()  # options that change nothing here
+
+
+def asked() -> Asked:
+    precision = os.environ.get("ACCELERATE_MIXED_PRECISION")
+    if precision is None:  # a launcher always sets it
+        return Asked()
+    options, environment = _launcher() or (None, {})
+    config = _config(options) if options else {}
+    if options and not options.mixed_precision and config.get("mixed_precision") is None:
+        precision = None
+    accumulation = (
+        getattr(options, "gradient_accumulation_steps", None)
+        or config.get("gradient_accumulation_steps")
+        or os.environ.get("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", 1)
+    )
+    unused = {
+        "gradient_accumulation_steps (batch sizes are global, and micro_batch_tokens sets memory)": (
+            str(accumulation) != "1"
+        ),
+        "dynamo_backend": os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no").lower() != "no",
+    }
+    threads = options is None or options.num_cpu_threads_per_process or "OMP_NUM_THREADS" in environment
+    return Asked(precision, not threads, tuple(name for name, given in unused.items() if given))
+
+
+@cache
+def _launcher() -> tuple[Namespace, dict[str, str]] | None:
+    """The flags and the environment of the `accelerate launch` that started this process."""
+    with suppress(psutil.Error):
+        for parent in psutil.Process().parents():
+            words = parent.cmdline()
+            for at, word in enumerate(words[:4]):
+                if _LAUNCHER.fullmatch(Path(word).name):
+                    from accelerate.commands.launch import launch_command_parser
+
+                    flags = words[at + 1 + (words[at + 1 : at + 2] == ["launch"]) :]
+                    return launch_command_parser().parse_known_args(flags)[0], parent.environ()
+    return None
+
+
+def _config(options: Namespace) -> dict[str, object]:
+    from accelerate.commands.config import default_config_file
+
+    path = Path(options.config_file or default_config_file)
+    return yaml.safe_load(path.read_bytes()) if path.is_file() else {}

@@ -1,0 +1,56 @@
+model: /FOLDER/base
+out: /FOLDER/chain
+rl:
+  data: /FOLDER/rows.jsonl
+  split: null
+  columns: {}
+  max_length: null
+  seed: 0
+  precision: auto
+  micro_batch_tokens: null
+  trust_remote_code: false
+  format: auto
+  learning_rate: 0.01
+  schedule: linear
+  lora_rank: 1
+  max_grad_norm: 1.0
+  held_out: 0.1
+  activation_checkpointing: false
+  save_every: 50
+  keep_checkpoints: 1
+  trackers: []
+  max_new_tokens: 4
+  temperature: 1.0
+  reward:
+  - /FOLDER/rewards.py:first_token
+  reward_weight: []
+  reward_label: []
+  judge: null
+  algorithm: grpo
+  steps: 2
+  prompts_per_step: 2
+  samples_per_prompt: 4
+  kl_coef: 0.05
+  kl_budget: null
+  no_stop_penalty: 0.0
+  eval_every: 25
+  sft_data: null
+  estimator: group
+  advantage_scale: group
+  ratio: token
+  reduction: token
+  kl_placement: reward
+  update_epochs: 1
+  minibatches: 1
+  discount: 1.0
+  entropy_coef: 0.0
+  dynamic_sampling: false
+  overlong_penalty: 0.0
+eval:
+  seed: 0
+  precision: auto
+  micro_batch_tokens: null
+  trust_remote_code: false
+  max_prompts: 2
+  samples_per_prompt: 1
+  text: null
