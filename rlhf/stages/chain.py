@@ -1,5 +1,6 @@
 """`rlhf run`: the stages of a recipe, one after another, each in a folder of its own."""
 
+import json
 import shutil
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -73,13 +74,14 @@ def _other_command(stored: Record) -> list[str]:
 
 def _copy_results(folder: RunFolder, config: Mapping[str, Any], summary: Mapping[str, Any]) -> list[str]:
     """Copies what the last stages wrote to the top, unless it is there. Returns notices for the user."""
-    sources, is_there = {}, folder.record.finished is not None
+    sources, finished = {}, folder.record.finished  # format 1 kept no summary here
+    is_there = finished is not None and json.dumps(finished.get("summary", summary)) == json.dumps(summary)
     for stage, outputs in _COPIED.items():
         record = read_run(folder.path / stage)
         for name, stamps in sorted(record.files.items()) if record else ():
             if Path(name).parts[0] in outputs and (folder.path / stage / name).exists():
                 sources[name.replace(".new.md", ".md")] = folder.path / stage / name  # our card, if the user edited one
-                if not name.endswith((".md", ".jsonl")):  # the card and the log change only when the rest does
+                if not name.endswith((".md", ".jsonl")):  # the card and the log follow the summary
                     is_there &= folder.record.files.get(name, [])[-1:] == stamps[-1:] and (folder.path / name).exists()
     if is_there:
         return []

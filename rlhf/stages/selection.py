@@ -14,7 +14,7 @@ from rlhf.runtime.signals import held
 
 _AIM, _CLOSE_ENOUGH = 0.97, 0.93  # shares of the budget
 _MOST_TRIES = 4
-_CONFIDENCE = 0.95
+_CONFIDENCE = 0.975  # the end of a 95% interval, as in the report
 
 Weights = dict[str, Tensor]
 
@@ -34,7 +34,7 @@ class Checked:
     kl: float = math.nan
 
     def is_clearly_below(self, other: "Checked") -> bool:
-        """By a one-sided t-test, paired by prompt. Comparing the means alone would mostly pick noise."""
+        """By a t-test, paired by prompt. Comparing the means alone would mostly pick noise."""
         gaps = [*filter(math.isfinite, (theirs - ours for ours, theirs in zip(self.scores, other.scores, strict=True)))]
         if len(gaps) < 2:
             return False

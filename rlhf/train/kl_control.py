@@ -8,6 +8,7 @@ from typing import Self
 # start a swing, so an overshoot is pulled back at once, and only a shortfall gets a proportional answer.
 _AIM, _CEILING = 1.1, 1.25  # shares of the budget; an excess can be taken back at the end, and a shortfall cannot
 _STRONGEST_PULL = 0.5
+_PULLING_SHARE = 0.8  # of the run; later, too little learning is left to make up for a pull that noise set off
 _PROPORTIONAL = 2.0
 _INTEGRAL, _MOST_INTEGRAL_A_STEP = 7.0, 0.04  # the first is over a whole run
 _SMOOTHING = 0.5
@@ -38,9 +39,9 @@ class KLControl:
             return self
         return replace(self, coef=_REACHABLE * spread / math.sqrt(2 * self.budget))
 
-    def pull(self, kl: float) -> float:
+    def pull(self, kl: float, step: int) -> float:
         """The factor for the policy's change that brings a KL, which grows as its square, down to the ceiling."""
-        if self.budget is None or not kl > _CEILING * self.budget:
+        if self.budget is None or not kl > _CEILING * self.budget or step >= _PULLING_SHARE * self.steps:
             return 1.0
         return max(_STRONGEST_PULL, math.sqrt(_CEILING * self.budget / kl))
 

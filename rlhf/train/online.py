@@ -72,9 +72,10 @@ class OnlineLoop(Generic[Trace]):
 
     def _steer(self, batch: Batch) -> float:
         """Holds the policy to the KL budget. Returns the factor by which its change was pulled back."""
-        # k3 has the mean of the log-ratio, and near the reference a fraction of its noise.
-        kl = k3(masked.keep(batch.reference_logprobs - batch.logprobs, batch.mask)).sum(1).mean().item()
-        if (factor := self.kl.pull(kl)) < 1:
+        log_ratios = masked.keep(batch.logprobs - batch.reference_logprobs, batch.mask)
+        # k3 has the mean of the log-ratio and far less noise, but for a rare huge value. So a pull needs both.
+        plain, kl = (each.sum(1).mean().item() for each in (log_ratios, k3(-log_ratios)))
+        if (factor := self.kl.pull(min(plain, kl), self.steps_done)) < 1:
             self.pull(factor)
         self.kl = self.kl.after(kl)
         return factor

@@ -68,7 +68,7 @@ def test_an_evaluation_of_format_1_notices_an_edited_reward(stored):
 def test_models_of_format_1_keep_what_their_run_folders_say(stored):
     policy, scorer = (read_lineage(str(stored / name / "model")) for name in ("chain/rl", "reward"))
     assert policy.seen == set(json.loads((stored / "chain/rl/prompts_seen.json").read_text())) and policy.is_known
-    assert (scorer.verdict, scorer.unrecorded) == ("not shown to beat chance", ("reward",))
+    assert (scorer.verdict, scorer.unrecorded) == ("not shown to beat length alone", ("reward",))
     settings = {"data": stored / "rows.jsonl", "model": stored / "chain/rl/adapter", "steps": 1}
     rlhf.sft(**settings, out=stored / "on-adapter")
     path = stored / "base" / "model.safetensors"

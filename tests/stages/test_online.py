@@ -1,5 +1,6 @@
 import json
 import statistics
+from dataclasses import replace
 
 import pytest
 import torch
@@ -175,8 +176,8 @@ def test_a_run_that_only_got_worse_exports_the_start_and_says_so_everywhere(rl, 
         signs = [-1 if data.is_held_out(prompt, 0.4) else 1 for prompt in prompts]
         return [sign * (ids[0] % 2) for sign, ids in zip(signs, completion_ids, strict=True)]
 
-    settings = {"reward": perverse, "steps": 12, "samples_per_prompt": 16, "max_new_tokens": 1, "held_out": 0.4}
-    result = rlhf.grpo(**rl | settings, lora_rank=lora_rank, out=tmp_path)
+    settings = {"reward": perverse, "steps": 24, "samples_per_prompt": 32, "max_new_tokens": 1, "held_out": 0.4}
+    result = rlhf.grpo(**rl | settings, kl_coef=0, lora_rank=lora_rank, out=tmp_path)
     why = result.summary["exported_because"]
     assert result.summary["exported_step"] == 0 and "the starting model" in why
     assert why in capsys.readouterr().out.splitlines()[-1] and why in (result.model / "README.md").read_text()
@@ -199,7 +200,13 @@ def test_the_judge_only_measures(rl, tmp_path):
 
 
 @pytest.mark.parametrize("algorithm", PRESETS)
-def test_rounding_between_sampler_and_trainer_is_never_clipped(rl, algorithm, tmp_path):
+def test_rounding_between_sampler_and_trainer_is_never_clipped(rl, algorithm, tmp_path, monkeypatch):
+    def rounding_otherwise(self, *arguments, **options):  # as a wide model's sampler does, and a tiny one's may not
+        replies = sample(self, *arguments, **options)
+        return [replace(each, logprobs=each.logprobs + 0.01 * torch.randn_like(each.logprobs)) for each in replies]
+
+    sample = Sampler.sample
+    monkeypatch.setattr(Sampler, "sample", rounding_otherwise)
     settings = {"learning_rate": 1e-30, "precision": "bf16", "steps": 2, "held_out": 0, "micro_batch_tokens": 40}
     train(tmp_path, **rl | settings, algorithm=algorithm, update_epochs=2, minibatches=2, clip_low=1e-6, clip_high=1e-6)
     for row in tiny.metrics(tmp_path):
@@ -256,7 +263,7 @@ def test_every_setting_changes_something(rl, files, tmp_path):
 
 @pytest.mark.parametrize("lora_rank", [0, 4])
 def test_weights_that_overshoot_the_budget_are_exported_within_it(rl, lora_rank, tmp_path):
-    settings = rl | {"lora_rank": lora_rank, "learning_rate": 0.02 if lora_rank else 0.004, "held_out": 0.4}
+    settings = rl | {"lora_rank": lora_rank, "learning_rate": 0.04 if lora_rank else 0.004, "held_out": 0.4}
     result = rlhf.grpo(**settings, kl_budget=0.1, eval_every=1, out=tmp_path / "rl")
     assert tiny.metrics(result.out)[-1]["eval_kl"] > 0.12 and result.summary["change_scaled_by"] < 1
     assert "change_scaled_by" in (result.model / "README.md").read_text()

@@ -33,7 +33,7 @@ class Bandit:
         return [range(len(traces))]
 
     def evaluate(self, traces, *, entropies):
-        self.trained_on += [reward for _, reward in traces]
+        self.trained_on += [reward for _, reward in traces if torch.is_grad_enabled()]
         policy = torch.distributions.Categorical(logits=self.logits.expand(len(traces), 4))
         return Decisions(
             policy.log_prob(torch.tensor([at for at, _ in traces])), policy.entropy(), torch.zeros(len(traces))
@@ -92,7 +92,7 @@ def test_the_entropy_bonus_keeps_the_policy_spread():
     assert spreads[1] < spreads[0] / 10
 
 
-@pytest.mark.parametrize("start", [0.02, 0.2])
+@pytest.mark.parametrize("start", [0.05, 0.2])
 @pytest.mark.parametrize("budget", [1.0, 4.0])
 def test_the_controller_settles_a_policy_with_momentum_at_the_budget(budget, start):
     # The distance moved climbs a concave reward, less the penalty on its square, which is the KL.
@@ -101,6 +101,7 @@ def test_the_controller_settles_a_policy_with_momentum_at_the_budget(budget, sta
         momentum += 0.1 * (0.26 - 0.06 * distance - 2 * control.coef * distance - momentum)
         distance += 0.3 * momentum
         kls.append(distance**2)
-        distance, control = distance * control.pull(kls[-1]), control.after(kls[-1])
+        distance, control = distance * control.pull(kls[-1], len(kls)), control.after(kls[-1])
     assert kls[-40:] == pytest.approx([budget] * 40, rel=0.2)
+    assert max(kls) < 1.5 * budget
     assert KLControl(start).after(99.0).coef == start
