@@ -11,7 +11,8 @@ from typing import Any
 from rlhf import data
 from rlhf.config.chain import as_config
 from rlhf.errors import UserError
-from rlhf.models.loading import Compute, load_config, load_text_side
+from rlhf.models import Compute
+from rlhf.models.loading import load_config, load_text_side
 from rlhf.runtime.folder import Record, RunFolder, read_run
 from rlhf.runtime.storage import writing
 from rlhf.stages.evaluate import Evaluation
