@@ -236,5 +236,9 @@ REWRITES: dict[str, Step] = {
     "The fused activation": fuse_activations,
     "Pruning of the last layer": prune_last_layer,
 }
-STORAGE: dict[str, Step] = {"The sparse gradient of embeddings": sparse_embedding_gradients, "Folding of LoRA": fold_lora, "Prepacking of weights": prepack_weights}
+STORAGE: dict[str, Step] = {
+    "The sparse gradient of embeddings": sparse_embedding_gradients,
+    "Folding of LoRA": fold_lora,
+    "Prepacking of weights": prepack_weights,
+}
 GPU_KERNELS: dict[str, Step] = {"Flash attention": use_flash_attention, "Compilation": compile_kernels}

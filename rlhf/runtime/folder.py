@@ -23,6 +23,10 @@ LOGS = ("metrics.jsonl", "samples.jsonl")
 Identity = dict[str, Any]
 
 
+def _new_id() -> str:
+    return uuid.uuid4().hex[:12]
+
+
 @dataclass
 class Record:
     """What run.json holds."""
@@ -31,7 +35,7 @@ class Record:
     finished: dict[str, Any] | None = None  # the extent and summary of the result that lies in the folder
     running: bool = False  # work was begun and not finished, be it more work on a finished job
     chained: bool = False  # a stage of `rlhf run`
-    run_id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])  # for trackers
+    run_id: str = field(default_factory=_new_id)  # for trackers
     logged_step: int = 0  # the furthest step that was logged before a restart
     files: dict[str, list[str]] = field(default_factory=dict)
     format: int = FORMAT
@@ -173,11 +177,16 @@ class RunFolder:
     def log_sizes(self) -> dict[str, int]:
         return {name: (self.path / name).stat().st_size for name in LOGS if (self.path / name).exists()}
 
-    def rewind_logs(self, sizes: Mapping[str, int]) -> None:
-        """Drops the lines written after a checkpoint, since their steps are about to run again."""
+    def rewind_logs(self, sizes: Mapping[str, int], same_run: bool) -> None:
+        """Drops the lines written after a checkpoint, since their steps are about to run again.
+
+        Trackers already have those steps if this is the `same_run`, and otherwise get a new run.
+        """
+        if not same_run:
+            self.record.run_id, self.record.logged_step = _new_id(), 0
         with writing(self.path):
             for name, size in self.log_sizes().items():
-                if name == "metrics.jsonl":
+                if name == "metrics.jsonl" and same_run:
                     steps = (self.path / name).read_bytes().count(b"\n")
                     self.record.logged_step = max(self.record.logged_step, steps)
                 if sizes.get(name):

@@ -20,7 +20,7 @@ class Lineage:
     """A model that this program never trained has the empty one."""
 
     seen: frozenset[int] = frozenset()  # hashes of the prompts that it or an ancestor was trained or chosen on
-    unrecorded: tuple[str, ...] = ()  # those among them that this program trained, on prompts that are not known
+    unrecorded: tuple[str, ...] = ()  # those of these models whose training is known of, but not its prompts
     base: str | None = None  # an adapter's: the weights that it was trained on
     verdict: str | None = None  # a reward model's, from its report
     labelled_by: tuple[str, ...] = ()  # a reward model's: the rewards that ranked its pairs
@@ -38,14 +38,17 @@ class Lineage:
 
 
 def read_lineage(model: str) -> Lineage:
-    if path := _find(model, _FILE):
+    """Of a folder, or of a Hub model that has been loaded."""
+    ours = "rlhf_format" in _json(_find(model, "tokenizer_config.json"))
+    if path := _find(model, _FILE, download=ours):
         stored = read_record(path)
         seen, unrecorded, labelled_by = (stored[name] for name in ("seen", "unrecorded", "labelled_by"))
         return Lineage(frozenset(seen), tuple(unrecorded), stored["base"], stored["verdict"], tuple(labelled_by))
-    if "rlhf_format" in _json(_find(model, "tokenizer_config.json")):
+    if ours:
         return _of_format_1(model)
     base = _json(_find(model, "adapter_config.json")).get("base_model_name_or_path")
-    return Lineage(read_lineage(base).seen, (short_name(model),)) if base and base != model else Lineage()
+    below = read_lineage(base) if base and base != model else Lineage()
+    return Lineage(below.seen, (*below.unrecorded, short_name(model))) if below.seen else below.child(set())
 
 
 def _of_format_1(model: str) -> Lineage:
@@ -57,10 +60,9 @@ def _of_format_1(model: str) -> Lineage:
     return Lineage(seen, () if seen else (short_name(model),), base if Path(model).name == "adapter" else None, verdict)
 
 
-def _find(model: str, name: str) -> Path | None:
-    """In a folder, or on the Hub."""
+def _find(model: str, name: str, *, download: bool = False) -> Path | None:
     with suppress(OSError, ValueError):
-        return Path(found) if (found := cached_file(model, name)) else None
+        return Path(found) if (found := cached_file(model, name, local_files_only=not download)) else None
     return None
 
 

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, ClassVar, TypeVar
 
 from torch import Tensor, nn
@@ -43,7 +44,6 @@ class TrainingStage(Stage[S]):
         super().__init__(settings)
         self.callbacks = callbacks
         self.steps = 0
-        self.ancestry = read_lineage(settings.model)
         self.atomic: AtomicSteps | None = None  # while there is a state of training to save
         self._unconcluded: dict[str, float] | None = None  # the metrics of a step that is yet to be checked and logged
         self._saved_step, self._saved_at = 0, time.monotonic()
@@ -180,8 +180,9 @@ class TrainingStage(Stage[S]):
         record = self.folder.record
         if record.finished and self.code_has_changed:
             record.finished["extent"] = None  # the earlier result stays for now, but is not this job's
+        same_run = bool(checkpoint) or (record.running and not self.code_has_changed)
         self.begin()
-        self.write(lambda: self.folder.rewind_logs(checkpoint.state["logs"] if checkpoint else {}))
+        self.write(lambda: self.folder.rewind_logs(checkpoint.state["logs"] if checkpoint else {}, same_run))
         self.cluster.start_tracking(plain(self.settings), record.run_id, record.logged_step)
 
     def split(self, items: Sequence[T], source: str | None = None) -> tuple[list[T], list[T]]:
@@ -214,6 +215,10 @@ class TrainingStage(Stage[S]):
         if self.settings.lora_rank:
             return Reference(policy, adapter_off=True)
         return Reference(Policy.load(self.settings.model, self.compute), adapter_off=False)
+
+    @cached_property
+    def ancestry(self) -> Lineage:
+        return read_lineage(self.settings.model)
 
     def lineage(self, items: Iterable[object]) -> Lineage:
         """Of the model that has now seen these too."""

@@ -88,7 +88,9 @@ class Updater:
                 moments = {kind: torch.zeros_like(parameter) for kind in ("exp_avg", "exp_avg_sq")}
                 self.optimizer.state[parameter] = {"step": parameter.new_zeros(()), **moments}
         except torch.OutOfMemoryError:
-            raise UserError("the gradients and Adam's state do not fit in GPU memory: use LoRA or a smaller model") from None
+            raise UserError(
+                "the gradients and Adam's state do not fit in GPU memory: use LoRA or a smaller model"
+            ) from None
 
     def accumulate(self, terms: Callable[[], Iterable[Term]]) -> dict[str, float]:
         """Leaves the global gradient in the parameters. Returns the global sums, with the `loss`."""

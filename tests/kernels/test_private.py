@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from rlhf.models.products import has_bf16
 
 from rlhf.models import Policy, private
-from rlhf.models.products import has_bf16
 from tests import tiny
 
 

@@ -1,6 +1,5 @@
 import pytest
 import torch
-
 from rlhf.models.drawing import draw
 
 

@@ -82,3 +82,13 @@ def test_weights_and_biases_gets_one_run_in_the_users_project(model, files, tmp_
     first, second = wandb.init.call_args_list
     assert first == second == mock.call(project="mine", id=mock.ANY, resume="allow")
     assert [call.kwargs["step"] for call in wandb.init().log.call_args_list] == [1, 2, 3, 4, 5]
+
+    # Another job that takes over the folder of a failed one is another run, from its first step.
+    settings = {"model": model(), "data": files["demonstrations"], "trackers": "wandb", "out": tmp_path / "failed"}
+    with pytest.raises(ZeroDivisionError):
+        rlhf.sft(**settings, callbacks=[lambda metrics: 1 / 0])
+    shutil.rmtree(tmp_path / "failed" / "checkpoints")
+    failed = wandb.init.call_args
+    rlhf.sft(**settings, seed=1, steps=1)
+    assert wandb.init.call_args != failed
+    assert [call.kwargs["step"] for call in wandb.init().log.call_args_list[5:]] == [1, 1]
