@@ -35,6 +35,9 @@ from rlhf.train.update import ParameterGroup, Term
 
 _SHARED_CRITIC_RATE = 1e-3
 _STEPS_TO_VARY, _REPLIES_TO_VARY = 10, 256  # a reward that has not varied after both counts as constant
+_STEPS_OF_A_TRIAL = (
+    4  # a run this short is a test of the setup, and too little to tell a constant reward from a rare one
+)
 _FEW_STOPPED = 0.1
 
 
@@ -164,7 +167,7 @@ class Online(TrainingStage[OnlineSettings]):
         if replies < 2 or step != min(self.steps, max(_STEPS_TO_VARY, -(-_REPLIES_TO_VARY // replies))):
             return
         rivals = "to a prompt" if settings.samples_per_prompt > 1 else "of a step"
-        if "reward" in constant:
+        if "reward" in constant and step > _STEPS_OF_A_TRIAL:
             assert self.atomic
             self.atomic.is_whole = False  # these steps are not worth saving, and would tie the folder to this job
             raise UserError(
@@ -213,6 +216,10 @@ class Online(TrainingStage[OnlineSettings]):
             results |= {"change_scaled_by": chosen.shrink} if 0 < chosen.shrink < 1 else {}
             results |= _figures(chosen, "validation", judged=bool(self.settings.judge))
             seen += self.checker.prompts
+        if "reward" in self.source.constant:
+            results["exported_because"] = (
+                f"the reward never varied, so it taught nothing; {results['exported_because']}"
+            )
         remarks = {"never_varied": sorted(self.source.constant), "code_changed_after_steps": self._code_changed_after}
         results |= {name: value for name, value in remarks.items() if value}
         self.stage_policy(self.policy, lineage := self.lineage(seen))

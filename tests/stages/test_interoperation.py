@@ -30,7 +30,7 @@ def test_the_model_card_gives_data_settings_and_results_but_no_local_folder(rl, 
     card = ModelCard.load(rlhf.ppo(**rl, eval_every=3, out=tmp_path).model / "README.md")
     assert card.data.pipeline_tag == "text-generation"
     assert all(
-        part in card.text for part in ("80 prompts kept", "kl_coef: 0.05", "held_out_reward", "rewards.py:vowels")
+        part in card.text for part in ("80 prompts kept", "kl_coef: 0.05", "validation_reward", "rewards.py:vowels")
     )
     assert str(tmp_path.parent) not in card.content
 

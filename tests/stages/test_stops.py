@@ -183,7 +183,7 @@ def test_a_constant_reward_stops_the_run_early_and_leaves_the_folder_to_a_better
         return [*map(len, prompts)]
 
     settings = rl | {"algorithm": algorithm, "prompts_per_step": 9, "out": tmp_path}
-    for steps, last in ((2, 2), (1000, 10)):
+    for steps, last in ((5, 5), (1000, 10)):
         with (
             pytest.raises(
                 UserError, match=f"by_prompt gave all replies to a prompt the same score, in each of {last} "
@@ -194,6 +194,11 @@ def test_a_constant_reward_stops_the_run_early_and_leaves_the_folder_to_a_better
         assert not (tmp_path / "model").exists()
     with rlhf.online(**settings) as job:
         assert job.run().model.exists()
+
+
+def test_a_trial_with_a_constant_reward_says_that_it_taught_nothing(rl, tmp_path, capsys):
+    rlhf.grpo(**rl | {"reward": lambda prompts: [0] * len(prompts)}, out=tmp_path)
+    assert "the reward never varied" in capsys.readouterr().out.splitlines()[-1]
 
 
 def test_a_part_that_never_varies_and_replies_that_never_stop_are_named(rl, model, tmp_path, capsys):

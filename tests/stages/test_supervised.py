@@ -168,7 +168,6 @@ def test_a_reward_model_reads_the_same_ids_in_training_rl_and_evaluation(model, 
     seen, read = [], RewardModel.read
     monkeypatch.setattr(RewardModel, "read", lambda self, rows: seen.append(set(rows)) or read(self, rows))
     monkeypatch.setattr(data.Codec, "reply_text", lambda self, ids: " fine")
-    monkeypatch.setattr("rlhf.stages.online.Online._diagnose", lambda self, step: None)  # such a reward is constant
     pairs = tiny.write_rows(tmp_path / "pairs.jsonl", [{"prompt": "How is it?", "chosen": " fine", "rejected": " bad"}])
     scorer = rlhf.reward(model=model(chat=chat), data=pairs, out=tmp_path / "rm", held_out=0).model
     trained, seen[:] = seen[0], []
@@ -203,7 +202,9 @@ def test_steps_of_a_millionth_move_the_weights_under_bf16(jobs, lora_rank, tmp_p
     rlhf.sft(**jobs["sft"] | settings, out=tmp_path)
     assert {tensor.dtype for tensor in tiny.state(tmp_path).values()} == {torch.float32}
     name = "model.layers.0.mlp.up_proj.weight"
-    change = (tiny.weights(tmp_path)[name] - tiny.stock(jobs["sft"]["model"]).state_dict()[name].cpu()).abs()
+    start = 0 if lora_rank else tiny.stock(jobs["sft"]["model"]).state_dict()[name].cpu()
+    trained = name.replace("weight", "lora_B.default.weight") if lora_rank else name
+    change = (tiny.state(tmp_path)[f"weight/model.{trained}"] - start).abs()
     assert (change > 0).float().mean() > 0.9 and change.max() < 1e-5
 
 

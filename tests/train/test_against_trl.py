@@ -39,7 +39,7 @@ def assert_same(our_loss, our_model, their_loss, their_model):
         for each in [(our_loss, [*our_model.parameters()]), (their_loss, [*their_model.parameters()])]
     )
     assert max(each.abs().max() for each in theirs) > 1e-3
-    torch.testing.assert_close(ours, theirs, atol=2e-5, rtol=1e-3)
+    torch.testing.assert_close([each.to_dense() for each in ours], theirs, atol=2e-5, rtol=1e-3)
 
 
 def preference_loss(model, scores, rows, purpose, folder):
