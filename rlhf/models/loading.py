@@ -19,6 +19,7 @@ from rlhf.models.sources import adapter_config, base_of, find_file, loading
 from rlhf.runtime import allocator
 
 _NO_LIMIT = 2**20  # tokens
+_ONE_OUTPUT = {"num_labels": 1, "problem_type": None}
 
 
 def adapter_base(name: str) -> str | None:
@@ -106,7 +107,7 @@ def load_model(
         weights = adapters.read_weights(name) if adapter else {}
         labels = adapters.label_count(weights)
         if new_head or labels:
-            config.update({"num_labels": 1, "problem_type": None} if new_head else {"num_labels": labels})
+            config.update(_ONE_OUTPUT if new_head else {"num_labels": labels})
         # A language model's adapter may change the vocabulary head, so it is merged into a model that has one.
         causal = adapter and not labels and (adapter.task_type == "CAUSAL_LM" or "lm_head" in "".join(weights))
         small = compute.tries_bf16(config) and lora_rank != 0
@@ -148,6 +149,7 @@ def _from_pretrained(auto_class: Any, name: str, config: Any, compute: Compute, 
 
 def _with_head(auto_class: Any, source: Any, compute: Compute) -> Any:
     """The very body of `source`, under a new head."""
+    source.config.update(_ONE_OUTPUT)  # of a multimodal model, it may have only the text config
     with torch.device("meta"):
         model = auto_class.from_config(source.config, trust_remote_code=compute.trust_remote_code)
     setattr(model, model.base_model_prefix, source.base_model)

@@ -8,7 +8,7 @@ from rlhf.rewards.completion import Completion
 
 
 class ModelReward:
-    """One output gives the calibrated score. Of several, `label` gives its probability, or in a regression its value."""
+    """One output gives the calibrated score. Of several, `label` gives its probability, or a regression its value."""
 
     def __init__(self, scorer: RewardModel, name: str, label: str | None = None) -> None:
         self.scorer, self.name = scorer, name

@@ -139,9 +139,9 @@ def test_an_adapter_on_the_hub_brings_its_tokenizer_and_its_bases_revision(model
     assert tiny.stock(tmp_path / "out").generation_config.eos_token_id == [0, 3, 7]
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma3"])
+@pytest.mark.parametrize("family", ["llama", "qwen3_5"])
 def test_a_language_models_adapter_is_merged_and_then_given_a_head(model, family, files, tmp_path):
-    targets = ["c_attn" if family == "gpt2" else "q_proj", "lm_head"]
+    targets = ["q_proj", "lm_head"]
     oracle = adapt(model(family), tmp_path / "lora", targets).get_base_model().base_model(IDS).last_hidden_state[0]
     scorer = RewardModel.load(str(tmp_path / "lora"), tiny.compute(), lora_rank=2)
     torch.testing.assert_close(scorer.backbone.hidden([TRANSCRIPT.ids], [[20]])[0], oracle[20], atol=2e-4, rtol=2e-4)
@@ -164,7 +164,7 @@ def test_a_classifiers_adapter_scores_as_in_peft_and_is_no_policy(model, tmp_pat
 @pytest.mark.parametrize("tied", [False, True])
 def test_our_adapter_with_new_chat_tokens_loads_and_stops_in_both_libraries(model, tied, files, tmp_path):
     (template := tmp_path / "chat.jinja").write_text(tiny.TEMPLATE.replace("<end>", "<|over|>"))
-    settings = {"data": files["demonstrations"], "steps": 2, "learning_rate": 0.02, "held_out": 0}
+    settings = {"data": files["demonstrations"], "steps": 2, "learning_rate": 0.02, "held_out": 0, "speedups": False}
     result = rlhf.sft(model=model(tie_word_embeddings=tied), chat_template=template, out=tmp_path / "out", **settings)
     ids, folder = torch.tensor([[9, tiny.VOCABULARY, 7]]), result.out / "adapter"
     expected = tiny.stock(result.model).cpu()(ids).logits
