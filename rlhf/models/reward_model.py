@@ -156,7 +156,8 @@ class RewardModel:
             scoring = "text" if scoring == "pair" else scoring
         elif not scoring and not probe.is_causal and is_cross_encoder(config, tokenizer):
             scoring = "pair"
-        codec = Codec(tokenizer, **{"scoring": scoring or "text"} | text_options)
+        text_options.setdefault("scoring", scoring or "text")
+        codec = Codec(tokenizer, **text_options)
         if text_options.get("chat_template"):
             make_room(model, tokenizer)
         return cls(replace(probe, context=_usable_positions(model, probe.context)), codec, compute, lora_rank, new)
