@@ -2,10 +2,13 @@
 
 import argparse
 import io
+import json
 import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 from importlib.metadata import version
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
@@ -96,7 +99,7 @@ def parse(arguments: Sequence[str]) -> tuple[str, dict[str, Any]]:
     values: dict[str, Any] = {}
     for key, value in vars(given).items():
         section, _, name = key.rpartition(".")
-        (values.setdefault(section, {}) if section else values)[name] = _mapping(value) if name == "columns" else value
+        (values.setdefault(section, {}) if section else values)[name] = _PARSED.get(name, lambda text: text)(value)
     if unknown and not unknown[0].startswith("--"):
         raise UserError(f"unexpected argument {unknown[0]} (see rlhf {given.command} --help)")
     if unknown:  # the schema refuses it, and knows the nearest name
@@ -139,7 +142,22 @@ def _add_flag(parser: argparse.ArgumentParser, name: str, field: FieldInfo, desc
     parser.add_argument(flag, metavar=metavar, **options)
 
 
-def _mapping(items: list[str]) -> dict[str, str]:
+def _mapping(flag: str, items: list[str]) -> dict[str, str]:
     if malformed := [item for item in items if "=" not in item]:
-        raise UserError(f"--columns takes field=column, not {malformed[0]}")
+        raise UserError(f"{flag}, not {malformed[0]}")
     return dict(item.split("=", 1) for item in items)
+
+
+def _template_values(items: list[str]) -> dict[str, Any]:
+    """Booleans and numbers are read as such, since the text "false" would count as true."""
+    values: dict[str, Any] = dict(_mapping("--chat-template-kwargs takes name=value", items))
+    for name, text in values.items():
+        with suppress(ValueError):
+            values[name] = json.loads(text.lower() if text.lower() in ("true", "false") else text)
+    return values
+
+
+_PARSED: dict[str, Callable[[Any], Any]] = {
+    "columns": partial(_mapping, "--columns takes field=column"),
+    "chat_template_kwargs": _template_values,
+}

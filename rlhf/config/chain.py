@@ -31,7 +31,8 @@ EVERY_STAGE = [
     *("speedups", "kv_cache_tokens", "save_minutes", "reward_timeout"),
 ]
 RL_ONLY = ["algorithm", "prompts_per_step", "samples_per_prompt", "kl_coef", "kl_budget"]
-_TOP_LEVEL = ["model", "out", *EVERY_STAGE, *RL_ONLY]
+_POLICY_ONLY = ["chat_template_kwargs"]  # a reward model may have another template, and the report takes RL's
+_TOP_LEVEL = ["model", "out", *EVERY_STAGE, *_POLICY_ONLY, *RL_ONLY]
 _FROM_RL = [  # the report takes each group from RL, unless it sets the group's first
     *(["max_new_tokens"], ["temperature"], ["max_length"], ["reward_timeout"], ["data", "split", "columns"]),
     *(["reward", "reward_weight", "reward_label"], ["judge", "judge_label"]),
@@ -61,7 +62,9 @@ def plan(file: dict[str, Any], flags: dict[str, Any]) -> tuple[Path, dict[str, A
     out, policy, stages = Path(top["out"]).expanduser().resolve(), top["model"], {}
 
     def add(name: str, **wiring: Any) -> Any:
-        names = EVERY_STAGE + (RL_ONLY if name == "rl" else [])
+        names = (
+            EVERY_STAGE + (RL_ONLY if name == "rl" else []) + (_POLICY_ONLY if name in ("sft", "pairs", "rl") else [])
+        )
         shared = [key for key in names if key in SECTIONS[name].model_fields]
         layers = [{key: each[key] for key in shared if key in each} | (each.get(name) or {}) for each in (file, flags)]
         values = {"model": policy, **wiring} | overridden(SECTIONS[name], *layers)
@@ -105,7 +108,7 @@ def as_config(out: Path, stages: Mapping[str, Any]) -> dict[str, Any]:
     wiring = {
         "sft": {"model": first},
         "pairs": {"model": policy},
-        "reward": {"model": policy, "data": str(out / "pairs" / "pairs.jsonl")},
+        "reward": {"model": policy, "data": [str(out / "pairs" / "pairs.jsonl")]},
         "rl": {"model": policy, "reward": [str(out / "reward" / "model")]},
         "eval": {"model": [str(out / "rl" / "model")], "reference": rl["model"]},
     }

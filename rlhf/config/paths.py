@@ -13,7 +13,7 @@ def map_locations(values: dict[str, Any], change: Callable[[str], str]) -> dict[
 
     def visit(name: str, value: Any) -> Any:
         if isinstance(value, dict):
-            return value if name == "columns" else map_locations(value, change)
+            return value if name in ("columns", "chat_template_kwargs") else map_locations(value, change)
         if isinstance(value, list | tuple):
             return [visit(name, item) for item in value]
         if name not in _LOCATIONS or not isinstance(value, str | Path):
@@ -40,8 +40,12 @@ def relocate(values: dict[str, Any], base: Path) -> dict[str, Any]:
     """Makes absolute whatever exists relative to `base`. The rest may be Hub names."""
 
     def absolute(location: str) -> str:
-        path = base / Path(location).expanduser()
+        folder, colon, subset = location.rpartition(":")
         # Path.exists raises on text that is too long to be a name.
-        return str(path.resolve()) if location and os.path.exists(path) else location  # noqa: PTH110
+        if location and os.path.exists(path := base / Path(location).expanduser()):  # noqa: PTH110
+            return str(path.resolve())
+        if folder and os.path.isfile(base / Path(folder).expanduser() / "README.md"):  # noqa: PTH113
+            return f"{absolute(folder)}{colon}{subset}"  # a data set's folder, whose card names its subsets
+        return location
 
     return map_locations(values, absolute)

@@ -53,8 +53,8 @@ class Settings(BaseModel):
 
 
 class Reading(Settings):
-    data: Location
-    """A file, a saved `datasets` folder or a Hub data set."""
+    data: Annotated[Several[Location], Field(min_length=1)]
+    """A file, a folder or a Hub data set. Several are read in turn."""
     split: str | None = None
     """The split of a Hub data set or saved folder."""
     columns: dict[str, Annotated[str, BeforeValidator(str)]] = {}
@@ -89,7 +89,14 @@ class Running(Settings):
     """Run code that comes with a model."""
 
 
-class Formatting(Settings):
+class Templating(Settings):
+    chat_template: Location | None = None
+    """A .jinja file, or a model whose chat template to take. Only SFT takes one that brings new tokens."""
+    chat_template_kwargs: dict[str, Any] = {}
+    """Passed to the chat template, as name=value: enable_thinking=false, for one."""
+
+
+class Formatting(Templating):
     format: Literal["auto", "chat", "raw"] = "auto"
     """How text prompts reach the model. auto makes them a user turn if it has a chat template."""
 
@@ -182,9 +189,6 @@ class SFTSettings(Supervised):
     """Fine-tune a model on demonstrations, with the loss on replies only."""
 
     LEARNING_RATES = (3e-4, 3e-5)
-
-    chat_template: Location | None = None
-    """A .jinja file, or a model whose chat template and special tokens to take."""
 
 
 class RewardSettings(Supervised):
@@ -294,7 +298,7 @@ class OnlineSettings(Judging, Rewarding, Sampling, Training):
         return self
 
 
-class EvalSettings(Judging, Rewarding, Sampling, Job):
+class EvalSettings(Judging, Rewarding, Sampling, Templating, Job):
     """Compare models with their reference on prompts that they were not trained on."""
 
     model: Annotated[Several[Location], Field(min_length=1)]

@@ -12,6 +12,7 @@ class Completion:
     prompt: Prompt
     reply: Content
     ids: Ids = ()  # as sampled; a reply read from a file has none
+    reasoning: str = ""  # what a sampled reply thought first, be it in `reply` between tags or in a channel of its own
 
 
 class Reward(Protocol):

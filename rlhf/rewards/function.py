@@ -33,11 +33,11 @@ class FunctionReward:
                     f"the reward {self.name} needs the column {parameter.name}, and can be given: {', '.join(offered)}"
                 )
         takes_all = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters)
-        self._arguments = [name for name in offered if takes_all or name in {each.name for each in parameters}]
+        self.arguments = [name for name in offered if takes_all or name in {each.name for each in parameters}]
 
     def __call__(self, completions: Sequence[Completion]) -> list[float | None]:
         # A copy, so that a function that edits its arguments cannot edit the data.
-        arguments = {name: [copy.deepcopy(_argument(name, each)) for each in completions] for name in self._arguments}
+        arguments = {name: [copy.deepcopy(_argument(name, each)) for each in completions] for name in self.arguments}
         call = partial(self._call, arguments)
         try:
             with unswallowed():
@@ -95,5 +95,6 @@ def _argument(name: str, completion: Completion) -> Any:
         return completion.prompt.columns.get(name)
     # As in TRL, the reply to a conversation is a list of one message.
     if isinstance(completion.reply, str) and not isinstance(completion.prompt.content, str):
-        return [{"role": "assistant", "content": completion.reply}]
+        reasoning = {"reasoning_content": completion.reasoning} if completion.reasoning else {}
+        return [{"role": "assistant", "content": completion.reply, **reasoning}]
     return completion.reply

@@ -1,5 +1,6 @@
 """Several rewards as one."""
 
+import datetime
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -38,6 +39,7 @@ class WeightedReward:
         labels: Sequence[str] = (),
         columns: Collection[str] = (),
         timeout: float = math.inf,
+        date: datetime.date | None = None,
     ) -> Self:
         """`labels` go, in order, to the classifiers that have several. `columns` are those of the data."""
         rewards: list[Reward] = []
@@ -46,12 +48,17 @@ class WeightedReward:
             if callable(spec) or names_function(spec):
                 rewards.append(FunctionReward(spec if callable(spec) else import_function(spec), columns, timeout))
             else:
-                scorer = RewardModel.load(spec, compute)
+                scorer = RewardModel.load(spec, compute, date=date)
                 label = unused.pop(0) if unused and scorer.model.config.num_labels > 1 else None
                 rewards.append(ModelReward(scorer, short_name(spec), label))
         if unused:
             raise UserError(f"the label {unused[0]} would have no effect: no classifier is left to take it")
         return cls(rewards, weights)
+
+    @property
+    def columns(self) -> set[str]:
+        """The names of all arguments that its functions are given."""
+        return {name for reward in self.rewards if isinstance(reward, FunctionReward) for name in reward.arguments}
 
     @property
     def shortened(self) -> int:

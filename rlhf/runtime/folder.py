@@ -1,5 +1,6 @@
 """A run's folder: who may use it, whether it holds this same job, and its files. Only the main process has one."""
 
+import datetime
 import json
 import os
 import uuid
@@ -36,6 +37,7 @@ class Record:
     running: bool = False  # work was begun and not finished, be it more work on a finished job
     chained: bool = False  # a stage of `rlhf run`
     run_id: str = field(default_factory=_new_id)  # for trackers
+    date: str = field(default_factory=lambda: datetime.date.today().isoformat())  # for templates that print it
     logged_step: int = 0  # the furthest step that was logged before a restart
     files: dict[str, list[str]] = field(default_factory=dict)
     format: int = FORMAT

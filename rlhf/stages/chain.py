@@ -21,6 +21,7 @@ from rlhf.stages.online import Online
 from rlhf.stages.pairs import Pairs
 from rlhf.stages.stage import Result, Stage, load_rewards, perform, start, what_was_exported
 from rlhf.stages.supervised import SFT, RewardTraining
+from rlhf.stages.templating import text_options
 from rlhf.stages.training import Callback, TrainingStage
 
 _STAGES: dict[str, Any] = {"sft": SFT, "pairs": Pairs, "reward": RewardTraining, "rl": Online, "eval": Evaluation}
@@ -104,7 +105,7 @@ def _check_folder(name: str, settings: Any, out: Path) -> bool:
     kind, stored = _STAGES[name], read_run(out / name)
     known = {}
     if stored:
-        made_here = _is_made_here(out, settings.data)
+        made_here = any(_is_made_here(out, source) for source in settings.data)
         rows = None if made_here else data.load(settings.data, columns=settings.columns, split=settings.split)
         known = identity(kind.COMMAND, settings, rows, partial(_is_made_here, out))
     folder = RunFolder(out / name, known, kind.OUTPUTS, partial(changes, settings, known))
@@ -129,12 +130,13 @@ def _check_inputs(name: str, settings: Any, out: Path, compute: Compute, *, load
     for source in (*given("sft_data"), *given("text")):
         data.load(source).demonstrations()
     for model in (*given("model"), *given("reference")) if name != "reward" else ():
-        context = load_text_side(model, compute)[1]
+        options = text_options(settings, model, compute) if model in as_list(settings.model) else {}
+        context = load_text_side(model, compute, **options)[1]
         settings.longest_prompt(context, getattr(settings, "max_new_tokens", 0))
     for model in given("model") if name == "reward" else ():
         load_config(model, compute)
-    for source in given("data"):
-        rows = data.load(source, columns=settings.columns, split=settings.split)
+    if sources := given("data"):
+        rows = data.load(sources, columns=settings.columns, split=settings.split)
         {"sft": rows.demonstrations, "reward": rows.comparisons}.get(name, rows.prompts)()
         for role in ("reward", "judge"):
             if load and given(role):  # the first stage is about to load its own

@@ -9,6 +9,7 @@ from rlhf.generation import Sampler
 from rlhf.models import Policy
 from rlhf.models.loading import check_same_vocabulary
 from rlhf.stages.stage import start
+from rlhf.stages.templating import text_options
 
 
 def chat(settings: ChatSettings) -> None:
@@ -16,8 +17,9 @@ def chat(settings: ChatSettings) -> None:
     _, terminal, compute = start(settings)
     if settings.reference:
         check_same_vocabulary(settings.model, settings.reference, compute)
-    names = {"model": settings.model, "reference": settings.reference}
-    models = {role: Policy.load(name, compute, format=settings.format) for role, name in names.items() if name}
+    options = text_options(settings, settings.model, compute)
+    models = {"model": Policy.load(settings.model, compute, **options)}
+    models |= {"reference": Policy.load(settings.reference, compute)} if settings.reference else {}
     codec, context = models["model"].codec, min(model.backbone.context for model in models.values())
     samplers = {role: Sampler(model) for role, model in models.items()}
     converses = codec.is_chat or settings.system is not None

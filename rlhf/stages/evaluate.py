@@ -33,7 +33,7 @@ class Evaluation(Stage[EvalSettings]):
             check_same_vocabulary(name, settings.reference, self.compute)
         reference = Policy.load(settings.reference, self.compute)
         # All models get the first one's ids, since it knows the format that it was trained in.
-        policy = Policy.load(settings.model[0], self.compute)
+        policy = Policy.load(settings.model[0], self.compute, **self.text_options(settings.model[0]))
         self.describe(settings.model[0], policy)
         self._lineages = {name: lineage.read_lineage(name) for name in (*settings.model, settings.reference)}
         self._seen = frozenset().union(*(each.seen for each in self._lineages.values()))
@@ -47,7 +47,7 @@ class Evaluation(Stage[EvalSettings]):
         names = [*map(short_name, settings.model)]
         baseline, candidates = self._candidate(0, short_name(settings.reference), reference, []), []
         for index, name in enumerate(settings.model):
-            policy = Policy.load(name, self.compute) if index else policy
+            policy = Policy.load(name, self.compute, **self.text_options(name)) if index else policy
             label = names[index] if names.count(names[index]) == 1 else name
             candidates.append(self._candidate(index + 1, label, policy, lineage.history(name)))
 
@@ -102,7 +102,7 @@ class Evaluation(Stage[EvalSettings]):
         if not self.settings.text and self.data.kind == "prompts":
             return []
         source = data.load(self.settings.text) if self.settings.text else self.data
-        texts = unseen(source.demonstrations(), self._seen)[:_MOST_TEXTS]
+        texts = unseen(source.replies(), self._seen)[:_MOST_TEXTS]
         encoded = policy.codec.encode_demonstrations(texts, self.settings.longest(policy.backbone.context))
         self.notes["perplexity"] = (
             f"on {len(encoded.items)} unseen texts of {source.source} "

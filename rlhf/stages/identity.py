@@ -39,6 +39,7 @@ def identity(
     """
     values = {name: value for name, value in plain(settings).items() if name not in _FREE}
     values = {name: v for name, v in values.items() if not (unmade and any(map(unmade, locations({name: v}))))}
+    values["columns"] = {field: column for field, column in settings.columns.items() if field != "unused"}
     for name in (name for name in _MODELS if values.get(name)):
         specs = [*zip(as_list(getattr(settings, name)), as_list(values[name]), strict=True)]
         scores = name in ("reward", "judge")
@@ -53,6 +54,7 @@ def identity(
     for name in ("data", "sft_data", "text"):
         if values.get(name):
             read = rows if rows and name == "data" else data.load(values[name])
+            read = read.best if read.best and (command == "sft" or name == "sft_data") else read
             values[name] = f"{read.rows} rows, contents {read.fingerprint}"
     return json.loads(json.dumps({"command": command} | values))
 

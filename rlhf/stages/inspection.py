@@ -14,10 +14,11 @@ def inspect(settings: InspectSettings) -> data.Inspection:
         from rlhf.models import Compute
         from rlhf.models.loading import load_text_side
         from rlhf.runtime.process import quiet_libraries
+        from rlhf.stages.templating import text_options
 
         quiet_libraries()
         compute = Compute(trust_remote_code=settings.trust_remote_code)
-        codec, context = load_text_side(settings.model, compute, format=settings.format)
+        codec, context = load_text_side(settings.model, compute, **text_options(settings, settings.model, compute))
         longest = settings.longest_prompt(context, settings.max_new_tokens if rows.kind == "prompts" else 0)
     inspection = data.inspect(rows, codec, longest)
     if settings.as_json:

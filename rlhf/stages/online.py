@@ -125,7 +125,7 @@ class Online(TrainingStage[OnlineSettings]):
         return separate, [ParameterGroup("critic", separate.trainable, settings.learning_rate)]
 
     def _demonstrations(self, source: str) -> list[data.Transcript]:
-        policy, rows = self.policy, data.load(source)
+        policy, rows = self.policy, data.load(source).as_demonstrations()
         encoded = policy.codec.encode_demonstrations(
             rows.demonstrations(), self.settings.longest(policy.backbone.context)
         )

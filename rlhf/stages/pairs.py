@@ -31,7 +31,7 @@ class Pairs(Stage[PairsSettings]):
     def work(self) -> dict[str, Any]:
         settings, count = self.settings, self.settings.samples_per_prompt
         reward = self.load_reward()
-        policy = Policy.load(settings.model, self.compute, format=settings.format)
+        policy = Policy.load(settings.model, self.compute, **self.text_options(settings.model))
         self.describe(settings.model, policy)
         prompts = self.prompts(policy, settings.max_new_tokens)
         prompts = [prompts[at] for at in sorted(shuffled(len(prompts), settings.seed, 0)[: settings.max_prompts])]

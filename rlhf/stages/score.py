@@ -28,10 +28,10 @@ class Scoring(Stage[ScoreSettings]):
         groups: Sequence[tuple[data.Prompt, Sequence[data.Content]]] = (
             [(each.prompt, each.answers) for each in self.data.comparisons()]
             if preferences
-            else [(each.prompt, [each.reply]) for each in self.data.demonstrations()]
+            else [(each.prompt, [each.reply]) for each in self.data.replies()]
         )
-        self.kept(data.Encoded(list(examples), {}, 0), "pairs" if preferences else "rows")
         reward = self.load_reward()
+        self.kept(data.Encoded(list(examples), {}, 0), "pairs" if preferences else "rows")
         self.begin()
 
         def rate(mine: list[int]) -> list[list[Score]]:
@@ -47,7 +47,7 @@ class Scoring(Stage[ScoreSettings]):
         return summary | (self._report(scores, reward.logit_scale) if preferences else {})
 
     def _reply_rows(self, scores: list[list[Score]]) -> Iterator[dict[str, Any]]:
-        for example, (score,) in zip(self.data.demonstrations(), scores, strict=True):
+        for example, (score,) in zip(self.data.replies(), scores, strict=True):
             parts = {f"score/{name}": part for name, part in score.parts.items()}
             yield to_record(example) | {"score": score.total, **parts}
 

@@ -1,5 +1,6 @@
 """What all stages share: processes, the terminal, data with its counts, and the folder for results."""
 
+import datetime
 import gc
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
@@ -11,7 +12,7 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 import torch
 
 from rlhf import data
-from rlhf.config.schema import Job, Running, Training
+from rlhf.config.schema import Job, Running, Templating, Training
 from rlhf.config.validation import plain
 from rlhf.errors import UserError
 from rlhf.evaluation import Report, RewardReport
@@ -27,8 +28,10 @@ from rlhf.runtime.launch import Launched
 from rlhf.runtime.process import quiet_libraries
 from rlhf.runtime.signals import interruptible
 from rlhf.runtime.storage import writing
+from rlhf.stages.cut_replies import cut_column
 from rlhf.stages.identity import CODE, as_list, changes, check_adapters, identity
 from rlhf.stages.lineage import Lineage, read_lineage
+from rlhf.stages.templating import text_options
 
 S = TypeVar("S", bound=Job)
 T = TypeVar("T")
@@ -86,7 +89,9 @@ def start(settings: Running) -> tuple[Launched, Terminal, Compute]:
     return cluster, terminal, compute
 
 
-def load_rewards(settings: Any, name: str, rows: data.Data, compute: Compute) -> WeightedReward:
+def load_rewards(
+    settings: Any, name: str, rows: data.Data, compute: Compute, date: datetime.date | None = None
+) -> WeightedReward:
     """The settings' "reward" or "judge"."""
     columns: Collection[str] = {column for prompt in rows.prompts() for column in prompt.columns}
     return WeightedReward.load(
@@ -96,6 +101,7 @@ def load_rewards(settings: Any, name: str, rows: data.Data, compute: Compute) ->
         labels=as_list(getattr(settings, f"{name}_label")),
         columns=columns,
         timeout=settings.reward_timeout,
+        date=date,
     )
 
 
@@ -118,6 +124,7 @@ class Stage(Generic[S]):
         self.cluster, self.terminal, self.compute = start(settings)
         self.data = data.load(settings.data, columns=settings.columns, split=settings.split)
         self.notes: dict[str, str] = {}
+        self._columns_taken = {cut_column(side) for side in ("chosen", "rejected")}
         self.identity = identity(self.COMMAND, settings, self.data)
         self.folder = RunFolder(self.out, self.identity, self.OUTPUTS, partial(changes, settings, self.identity))
         self.staging = self.folder.staging
@@ -131,7 +138,7 @@ class Stage(Generic[S]):
             stack.callback(self.folder.close)
             for function in self._function_objects:
                 stack.enter_context(in_use(function))
-            self.finished, self.is_done = self.cluster.on_main(self._open)
+            self.finished, self.is_done, self.date = self.cluster.on_main(self._open)
             stack.push(self.leave)
             self._exit = stack.pop_all()
         return self
@@ -142,13 +149,13 @@ class Stage(Generic[S]):
     def leave(self, kind: object, error: BaseException | None, traceback: object) -> None:
         """The last chance to write. Other processes may be gone."""
 
-    def _open(self) -> tuple[dict[str, Any] | None, bool]:
-        """The outcome of the job in the folder, and whether that is all that is asked. Then nothing is written."""
+    def _open(self) -> tuple[dict[str, Any] | None, bool, datetime.date]:
+        """The outcome of the job in the folder, whether that is all that is asked, and the day on which it began."""
         if not self._is_done():
             self.folder.check_outputs()
             self.folder.lock()
         done = self._is_done()
-        return self.folder.record.finished, done
+        return self.folder.record.finished, done, datetime.date.fromisoformat(self.folder.record.date)
 
     def _is_done(self) -> bool:
         # After more steps of RL, a chain's report is of a model that is gone.
@@ -227,16 +234,20 @@ class Stage(Generic[S]):
         self.terminal.say(f"{self.COMMAND}: {name} in {precision} on {place}")
 
     def kept(self, encoded: data.Encoded[T], unit: str, source: data.Data | None = None) -> list[T]:
-        """Reports every row that was dropped or shortened, and refuses to go on with none."""
+        """Reports all that was dropped, shortened or left unused, so load the rewards first. Refuses no rows at all."""
         source = source or self.data
         dropped = [*source.dropped.items(), *encoded.dropped.items()]
         parts = [f"{source.rows} rows read", f"{count_units(encoded.items)} {unit} kept"]
         parts += [f"{encoded.shortened} shortened"] * bool(encoded.shortened)
         parts += [f"{count} dropped ({reason})" for reason, count in dropped]
-        self.notes[Path(source.source).name] = line = ", ".join(parts)
+        name = ", ".join(Path(each).name for each in source.source.split(", "))
+        self.notes[name] = line = ", ".join(parts)
         if not encoded.items:
             raise UserError(f"nothing in {source.source} can be used: {line}. See `rlhf inspect` and max_length.")
-        self.terminal.say(f"{self.COMMAND}: {Path(source.source).name}: {line}")
+        self.say(f"{name}: {line}")
+        if unread := ", ".join(source.unread(self._columns_taken)):
+            self.notes[f"{name}, not used"] = unread
+            self.say(f"{name}: not used: {unread}")
         return encoded.items
 
     def prompts(self, policy: Policy, max_new_tokens: int) -> list[data.EncodedPrompt]:
@@ -244,8 +255,13 @@ class Stage(Generic[S]):
         longest = self.settings.longest_prompt(policy.backbone.context, max_new_tokens)
         return self.kept(policy.codec.encode_prompts(self.data.prompts(), longest), "prompts")
 
+    def text_options(self, model: str) -> dict[str, Any]:
+        assert isinstance(self.settings, Templating)
+        return text_options(self.settings, model, self.compute) | {"date": self.date}
+
     def load_reward(self, name: str = "reward") -> WeightedReward:
-        reward = load_rewards(self.settings, name, self.data, self.compute)
+        reward = load_rewards(self.settings, name, self.data, self.compute, self.date)
+        self._columns_taken |= reward.columns
         for part in reward.rewards:
             if isinstance(part, ModelReward):
                 self.describe(f"scoring with {part.name}", part.scorer)

@@ -23,7 +23,6 @@ from rlhf.models.reward_model import Calibration
 from rlhf.runtime.cluster import Cluster
 from rlhf.runtime.storage import write_text, writing
 from rlhf.stages.cut_replies import open_comparisons, open_demonstrations
-from rlhf.stages.identity import as_list
 from rlhf.stages.lineage import Lineage, labellers
 from rlhf.stages.seen import unseen
 from rlhf.stages.stage import count_units
@@ -108,9 +107,11 @@ class SFT(SupervisedStage[SFTSettings]):
 
     def build(self) -> SupervisedLoop[Any]:
         demonstrations = self.data.demonstrations()
-        self.policy = policy = self.load_policy(chat_template=self.settings.chat_template, train_fresh_tokens=True)
+        self.policy = policy = self.load_policy(train_fresh_tokens=True)
         items = self.kept(
-            policy.codec.encode_demonstrations(demonstrations, self.settings.longest(policy.backbone.context)), "rows"
+            policy.codec.encode_demonstrations(demonstrations, self.settings.longest(policy.backbone.context)),
+            "rows",
+            self.data.as_demonstrations(),
         )
         objective = offline.Imitation(policy, self.cluster)
         loop = self.make_loop(objective, open_demonstrations(items), policy.weights.trainable)
@@ -171,7 +172,7 @@ class RewardTraining(SupervisedStage[RewardSettings]):
     def build(self) -> SupervisedLoop[Any]:
         settings = self.settings
         self.scorer = scorer = RewardModel.load(
-            settings.model, self.compute, lora_rank=settings.lora_rank, format=settings.format
+            settings.model, self.compute, lora_rank=settings.lora_rank, **self.text_options(settings.model)
         )
         self.describe(settings.model, scorer)
         objective = offline.PairwiseLoss(offline.model_scores(scorer), scorer.backbone, self.cluster)
@@ -208,7 +209,7 @@ class RewardTraining(SupervisedStage[RewardSettings]):
             self.write_report(report := assess_reward_model(pairs, notes, held_out=not self.trained.unrecorded))
             figures, verdict = {"accuracy": float(report.accuracy.value)}, report.verdict
         results = self.results(figures, f"it was {verdict}" if verdict == ONLY_CHANCE else None)
-        labelled_by = tuple(name for source in as_list(self.settings.data) for name in labellers(source))
+        labelled_by = tuple(name for source in self.settings.data for name in labellers(source))
         self.stage_records(replace(self.trained, verdict=verdict, labelled_by=labelled_by), results)
         return results
 

@@ -189,7 +189,7 @@ class TrainingStage(Stage[S]):
         """What to train on, and what is held out."""
         train, held_out = data.split(items, self.settings.held_out)
         if not train:
-            raise UserError(f"every prompt of {source or self.settings.data} is held out: lower held_out, or add data")
+            raise UserError(f"every prompt of {source or self.data.source} is held out: lower held_out, or add data")
         if held_out:
             self.terminal.say(f"{self.COMMAND}: training on {count_units(train)}, holding out {count_units(held_out)}")
         return train, held_out
@@ -205,9 +205,8 @@ class TrainingStage(Stage[S]):
 
     def load_policy(self, **options: Any) -> Policy:
         settings = self.settings
-        policy = Policy.load(
-            settings.model, self.compute, lora_rank=settings.lora_rank, format=settings.format, **options
-        )
+        options |= self.text_options(settings.model)
+        policy = Policy.load(settings.model, self.compute, lora_rank=settings.lora_rank, **options)
         self.describe(settings.model, policy)
         return policy
 

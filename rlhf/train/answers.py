@@ -25,8 +25,9 @@ def answer(
     rows = [prompt for prompt in prompts for _ in range(samples)]
     row_seeds = [(*seed, sample) for seed in seeds for sample in range(samples)]
     replies = sampler.sample([row.ids for row in rows], row_seeds, **sampling)
-    text = sampler.policy.codec.reply_text
-    return [
-        Answer(reply, Transcript.of(row.ids, reply.ids), Completion(row.prompt, text(reply.ids), reply.ids))
-        for row, reply in zip(rows, replies, strict=True)
-    ]
+    codec, answers = sampler.policy.codec, []
+    for row, reply in zip(rows, replies, strict=True):
+        reasoning = codec.reply_message(reply.ids, row.ids).get("reasoning_content", "")
+        completion = Completion(row.prompt, codec.reply_text(reply.ids), reply.ids, reasoning)
+        answers.append(Answer(reply, Transcript.of(row.ids, reply.ids), completion))
+    return answers
