@@ -89,7 +89,7 @@ def main() -> int:
         while pending and left() > _LEAST_SECONDS:
             print(f"== {(case := pending.pop(0))}, {left():.0f} s left", flush=True)
             if case == "tests":
-                command = ["-m", "pytest", "-q", "--tb=short", *TESTS]
+                command = ["-m", "pytest", "-v", "--tb=short", *TESTS]
                 failed += [] if within(min(left(), _TESTS_SHARE * 60 * args.minutes), command, log) else [case]
                 continue
             # Earlier cases have warmed the compiler's cache for the first of these.

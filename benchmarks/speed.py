@@ -5,7 +5,9 @@ where the model samples, and of one epoch elsewhere. Start-up, the first step an
 """
 
 import sys
+import time
 from argparse import Namespace
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
 from statistics import fmean, median
@@ -36,6 +38,7 @@ def parse() -> Namespace:
     add("--ppo-python", metavar="PATH", help="a Python with trl==1.12.0, the last release with PPO")
     add("--trl-python", metavar="PATH", default=sys.executable, help="a Python for TRL's other workloads")
     add("--shapes", type=Path, metavar="DIR", help=f"where to keep the random model of --model {'|'.join(SHAPES)}")
+    add("--most-seconds", type=float, default=120, help="on a GPU, of each run that samples (default: %(default)s)")
     add("--trl-setting", action="append", metavar="NAME", help="on a GPU, try only these of TRL's settings")
     add_training_options(parser)
     add_overrides(parser, "--set", Job, "change the workload for both sides")
@@ -57,7 +60,7 @@ def parse() -> Namespace:
 def warm_steps(run: Run) -> list[dict]:
     if steps := [step for step in run.steps[1:] if not step.get("compiled")]:
         return steps
-    raise SystemExit("A run had only warm-up steps; raise --steps or --prompts.")
+    raise SystemExit("A run had only warm-up steps; raise --steps, --prompts or --most-seconds.")
 
 
 def timed_seconds(job: Job, run: Run) -> float:
@@ -109,6 +112,12 @@ def staged(name: str, args: Namespace, model: str, folder: Path) -> Job:
     return replace(job, **dict(args.set))
 
 
+def enough(seconds: float) -> Callable[[Job], bool]:
+    """Device time is dear, so there a run ends with its last step or its time, and saves nothing."""
+    deadline = time.monotonic() + seconds
+    return lambda job: len(job.logged()) >= job.steps or time.monotonic() > deadline
+
+
 def benchmark(name: str, args: Namespace, machine: Machine, model: str, folder: Path) -> dict:
     job = staged(name, args, model, folder)
     counts = isolated(stage_data, job, args.data / EVERY[name][0], args.prompts, args.prompt_tokens)
@@ -118,17 +127,15 @@ def benchmark(name: str, args: Namespace, machine: Machine, model: str, folder: 
         for setting, tuning in candidates(job, machine.device).items()
         if args.only != "ours" and setting in (args.trl_setting or [setting])
     }
-    # Device time is dear, so there a run ends with its last step, and saves nothing.
-    until = (lambda job: len(job.logged()) >= job.steps) if machine.device == "cuda" and job.steps else None
-
     runs: dict[str, list[Run]] = {side: [] for side in [*["ours"] * (args.only != "trl"), *tunings]}
     for seed in range(args.rounds):
         for side in list(runs)[:: -1 if seed % 2 else 1]:
             one = replace(job, seed=seed, out=str(folder / f"{name}-{side}-{seed}"))
+            until = enough(args.most_seconds) if machine.device == "cuda" and job.steps else None
             try:
-                runs[side].append(
-                    run_ours(one, until) if side == "ours" else run_trl(one, tunings[side], python, until)
-                )
+                run = run_ours(one, until) if side == "ours" else run_trl(one, tunings[side], python, until)
+                print(f"{name}, {side}: {timed_seconds(job, run):.2f} s", flush=True)
+                runs[side].append(run)
             except SystemExit as failure:
                 if side == "ours" or len(runs.keys() - {"ours"}) == 1:
                     raise

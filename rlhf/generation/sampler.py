@@ -110,7 +110,7 @@ class Sampler:
         return Decoder(self.policy, needed, params, self.kernels)
 
     def _speedups(self) -> dict[str, Speedup]:
-        compute, backbone = self.policy.compute, self.policy.backbone
+        compute, backbone, kernels = self.policy.compute, self.policy.backbone, self.kernels
 
         def use_triton(undo: ExitStack) -> None:
             if self.paged:
@@ -120,7 +120,7 @@ class Sampler:
 
         def use_graphs(undo: ExitStack) -> None:
             def on_failure(error: Exception) -> None:
-                self.kernels.graphs = None
+                kernels.graphs = None  # through `self`, a cycle would keep a dropped sampler's cache
                 backbone.report("The CUDA graph", reason(error))
 
             if self.kernels.paged_attention:

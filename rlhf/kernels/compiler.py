@@ -12,6 +12,8 @@ from rlhf.kernels import private
 
 T = TypeVar("T")
 
+_VARIANTS = 64  # of one kernel, over all models of a process
+
 
 @dataclass
 class Compiler:
@@ -36,6 +38,7 @@ class Compiler:
 
 @cache
 def _compiled(kernel: Callable[..., T]) -> Callable[..., T]:
+    private.allow_variants(_VARIANTS)
     return torch.compile(kernel, dynamic=False)
 
 

@@ -1,5 +1,6 @@
 """Replays a step of static shape from a CUDA graph, which launches all its kernels at once."""
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -47,9 +48,21 @@ class Graphs:
         """Records a step without running it."""
         graph = torch.cuda.CUDAGraph()
         # NCCL's own threads go on calling CUDA meanwhile, which the default mode forbids.
-        with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
+        with _without_collections(), torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
             step(size)
         self._graphs[size], self._pool = graph, graph.pool()
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """The garbage collector could destroy another graph, which CUDA forbids during a capture."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 @contextmanager

@@ -52,6 +52,11 @@ def flash_attention(
     return operator(*states, *bounds, *longest, dropout, causal, debug, scale=scale, **limits)[0]
 
 
+def allow_variants(count: int) -> None:
+    """Past its limit of 8, the compiler runs a function's further types and widths uncompiled."""
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, count)
+
+
 def leave_sizes_open(tensor: Tensor) -> None:
     """Asks the compiler for code that takes any size in all but the last dimension."""
     torch._dynamo.maybe_mark_dynamic(tensor, list(range(tensor.dim() - 1)))

@@ -127,6 +127,7 @@ class Backbone:
         """Surrounds every call of the model."""
         self.refresh()
         with ExitStack() as stack:
+            stack.callback(self.mode.waiting.clear)  # after an error, those would keep the whole pass in memory
             if on_cuda := self.device.type == "cuda":
                 stack.enter_context(sdpa_kernel(_WITHOUT_CUDNN))
             if self.mode.dtype == torch.bfloat16:  # a cache of casts would outlive a CUDA graph's capture

@@ -29,7 +29,7 @@ class Head:
         # Cohere multiplies its logits, Falcon-H1 too, and Granite divides them.
         factor = getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", None) or 1.0
         self._scale = factor / (getattr(config, "logits_scaling", None) or 1.0)
-        self._bias = getattr(layer, "bias", None)
+        self._bias = getattr(getattr(layer, "original_module", layer), "bias", None)  # peft's wrapper hides it
         self._matrix = Copy(mode, layer.parameters(), lambda out: prepacked(self._centred(out)))
         self._transposed = Copy(mode, layer.parameters(), lambda out: prepacked(self._centred(None).T))
         self.vocabulary, self.width = layer.weight.shape

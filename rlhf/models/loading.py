@@ -140,6 +140,7 @@ def _from_pretrained(auto_class: Any, name: str, config: Any, compute: Compute, 
         dtype="auto" if small and base == name else torch.float32,
         device_map={"": compute.device} if compute.on_gpu and base == name else None,
         ignore_mismatched_sizes=True,  # transformers' own error does not name the weights
+        use_kernels=False,  # on a GPU, transformers would fetch kernels from the Hub, into the oracle too
         output_loading_info=True,
         trust_remote_code=compute.trust_remote_code,
         **{"attn_implementation": "eager"} if capped else {},  # the default kernel leaves the cap out

@@ -18,6 +18,7 @@ class Mode:
     compiler: Compiler = field(default_factory=Compiler)
     keeps_copies: bool = True  # otherwise each is made for one use, so that only one layer's exist at a time
     copies: dict["Copy", None] = field(default_factory=dict)  # in the order that they were made
+    waiting: dict[object, tuple[Tensor, Tensor]] = field(default_factory=dict)  # joined layers' inputs and outputs
 
     def refresh(self) -> None:
         """Brings the copies up to date with the trained weights."""

@@ -74,11 +74,16 @@ class Policy:
         *,
         lora_rank: int | None = None,
         train_fresh_tokens: bool = False,
+        as_reference: bool = False,
         **text_options: Any,
     ) -> Self:
-        """`lora_rank` 0 trains all weights, and None loads the model for use only. `text_options` are the codec's."""
+        """`lora_rank` 0 trains all weights, and None loads the model for use only. `text_options` are the codec's.
+
+        `as_reference` makes it compute exactly as one that trains all weights does, whose experts and scaled
+        embeddings are in fp32.
+        """
         compute = compute or Compute()
-        model, _ = load_model(AutoModelForCausalLM, name, compute, lora_rank=lora_rank)
+        model, _ = load_model(AutoModelForCausalLM, name, compute, lora_rank=0 if as_reference else lora_rank)
         codec, _ = load_text_side(name, compute, **text_options)
         grown = bool(text_options.get("chat_template")) and make_room(model, codec.tokenizer)
         return cls(model, codec, compute, lora_rank, codec.fresh_ids if train_fresh_tokens else (), grown=grown)

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from functools import partial
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from rlhf.errors import UserError
 from rlhf.kernels.attention import PLAIN_KEYS
@@ -63,6 +63,8 @@ def prepare(probe: Probe, compute: Compute, *, may_share_prefixes: bool = True) 
     except NotImplementedError as error:
         advice = " in bf16, so set precision to fp32" if mode.dtype == torch.bfloat16 else ""
         raise UserError(f"{model.name_or_path} is not supported{advice}: {error}") from error
+    except torch.OutOfMemoryError:
+        raise UserError(f"{model.name_or_path} does not fit in GPU memory in {mode.dtype}") from None
     compute.memory.add(model, _token_bytes(backbone, compute.activation_checkpointing))
     allocator.return_unused()
     return backbone
@@ -73,7 +75,7 @@ def _choose_precision(backbone: Backbone, compute: Compute) -> None:
         return
     backbone.mode.dtype, asked = torch.bfloat16, compute.precision == "bf16"
     try:
-        error = backbone.probe.errors(backbone.hidden)[0]
+        error = backbone.probe.typical_error(backbone.hidden)
         problem = f"its states are {error:.0%} from those in fp32"
     except Exception as failure:  # an operation or a card without bf16
         error, problem = torch.inf, reason(failure)
@@ -87,16 +89,23 @@ def _choose_precision(backbone: Backbone, compute: Compute) -> None:
 
 
 def _convert_frozen_weights(backbone: Backbone) -> None:
-    """Embeddings stay as they are stored. The other frozen weights take the compute type, or fp32."""
+    """Embeddings lose no bits. The other frozen weights take the compute type, or fp32."""
     model, dtype = backbone.model, backbone.mode.dtype
     for layer in backbone.called:
         if not layer.weight.requires_grad:
             layer.weight.data = layer.value(dtype, adapter=False)
     embeddings = [module for module in model.modules() if isinstance(module, nn.Embedding)]
     kept = {each.weight for each in (*embeddings, model.get_output_embeddings()) if each is not None}
+    for table in (each.weight for each in embeddings if type(each) is nn.Embedding and not backbone.trains):
+        if table.dtype != dtype == model.config.dtype and _holds_exactly(table, dtype):
+            table.data = table.data.to(dtype)
     for weight in model.parameters():
         if weight.dtype != dtype and (dtype == torch.float32 or weight not in kept):
             weight.data = weight.data.float()
+
+
+def _holds_exactly(weight: Tensor, dtype: torch.dtype) -> bool:
+    return all(torch.equal(part.to(dtype).to(part.dtype), part) for part in weight.chunk(64))
 
 
 def _token_bytes(backbone: Backbone, checkpointing: bool) -> int:

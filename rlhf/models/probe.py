@@ -49,6 +49,18 @@ class Probe:
         echoed = torch.cat([self.states[first : first + shared], self.states[shared:]])
         return relative_error(echoed, self.states) <= EXACT
 
+    @torch.no_grad()
+    def typical_error(self, hidden: Hidden) -> float:
+        """The states' relative error. In a mixture of experts it is the median token's, since rounding may send a few
+        tokens to other experts.
+        """
+        with short_window(self.model.config.get_text_config()):
+            states = hidden(self.sequences, [range(len(ids)) for ids in self.sequences]).float()
+        if any("expert" in name for name, _ in self.model.named_parameters()):
+            distances = (states - self.states).norm(dim=1, keepdim=True)
+            states = self.states + (states - self.states) * distances.median() / distances.clamp(min=1e-12)
+        return relative_error(states, self.states)
+
     def errors(self, hidden: Hidden, *, backward: bool = False) -> tuple[float, float]:
         """The relative errors of the states and of the gradient, which is 0 unless asked for."""
         # Some states are left unread, as they are in a run.

@@ -36,7 +36,6 @@ class Projection:
         self.up = Copy(mode, self.factors, self._up)
         self._folded = Copy(mode, self.factors, self._fold)
         self._released = False
-        self._waiting: dict[int, tuple[Tensor, Tensor]] = {}
 
     def __call__(self, inputs: Tensor, activation: Activation | None = None) -> Tensor:
         """With an `activation`, the inputs pass its gate first, and the gate's result is not stored for autograd."""
@@ -50,10 +49,11 @@ class Projection:
 
     def part(self, index: int, inputs: Tensor) -> Tensor:
         """One layer's output. The others' wait for their calls with the same inputs."""
-        if index not in self._waiting or self._waiting[index][0] is not inputs:
+        waiting, layer = self.mode.waiting, self.layers[index]
+        if layer not in waiting or waiting[layer][0] is not inputs:
             parts = private.writable_split(self(inputs), self.widths)
-            self._waiting = {place: (inputs, part) for place, part in enumerate(parts)}
-        return self._waiting.pop(index)[1]
+            waiting |= {each: (inputs, part) for each, part in zip(self.layers, parts, strict=True)}
+        return waiting.pop(layer)[1]
 
     def multiply(self, inputs: Tensor, activation: Activation | None) -> Tensor:
         mode, bias = self.mode, self.bias() if self.biases else None

@@ -174,7 +174,7 @@ def sparse_embedding_gradients(backbone: Backbone, undo: ExitStack) -> None:
     """On a CPU, filling and adding a whole table of zeros costs a tenth of a backward pass."""
     if backbone.device.type == "cpu":
         for module in backbone.body.modules():
-            if isinstance(module, nn.Embedding):
+            if isinstance(module, nn.Embedding) and module.weight.requires_grad:
                 patch(undo, module, "sparse", True)
 
 
@@ -214,13 +214,17 @@ def compile_kernels(backbone: Backbone, undo: ExitStack) -> None:
 def checkpoint_layers(backbone: Backbone, undo: ExitStack) -> None:
     for layer in backbone.body.modules():
         if isinstance(layer, GradientCheckpointingLayer):
-            patch(undo, layer, "forward", partial(_checkpointed, layer.forward))
+            patch(undo, layer, "forward", partial(_checkpointed, backbone, layer.forward))
 
 
-def _checkpointed(forward: Any, *arguments: Any, **options: Any) -> Any:
+def _checkpointed(backbone: Backbone, forward: Any, *arguments: Any, **options: Any) -> Any:
+    def layer(*arguments: Any, **options: Any) -> Any:
+        with backbone.running():  # the backward pass repeats this outside the model's call
+            return forward(*arguments, **options)
+
     if not torch.is_grad_enabled():
         return forward(*arguments, **options)
-    return checkpoint(forward, *arguments, use_reentrant=False, preserve_rng_state=False, **options)
+    return checkpoint(layer, *arguments, use_reentrant=False, preserve_rng_state=False, **options)
 
 
 def _named(backbone: Backbone, suffix: str) -> Iterator[Any]:

@@ -71,7 +71,8 @@ class Weights:
     def save(self, folder: Path, layers: Sequence[Linear], compute_type: torch.dtype, vocabulary: int = 0) -> None:
         """Writes the merged model in the type of its checkpoint, and leaves the live one untouched.
 
-        Linear layers get the very values that training multiplied by, so serving them in bf16 loses nothing.
+        Weights are rounded with training's dither. After training in bf16, linear layers get the very values that it
+        multiplied by.
         The input embeddings get at least `vocabulary` rows.
         """
         assert self.trainable, "a model loaded for use only has given up its own weights"

@@ -230,6 +230,9 @@ class Stage(Generic[S]):
 
     def describe(self, name: str, model: Policy | RewardModel) -> None:
         precision = "bf16" if model.backbone.mode.dtype == torch.bfloat16 else "fp32"
+        if len(set(self.cluster.gather([(precision, model.backbone.shares_prefixes)]))) > 1:
+            # They would divide each batch in different ways.
+            raise UserError(f"{name} passed its checks on some processes alone: set --precision or --no-speedups")
         place = self.cluster.device.type + (f", {self.cluster.size} processes" if self.cluster.size > 1 else "")
         self.terminal.say(f"{self.COMMAND}: {name} in {precision} on {place}")
 

@@ -213,7 +213,7 @@ class TrainingStage(Stage[S]):
     def load_reference(self, policy: Policy) -> Reference:
         if self.settings.lora_rank:
             return Reference(policy, adapter_off=True)
-        return Reference(Policy.load(self.settings.model, self.compute), adapter_off=False)
+        return Reference(Policy.load(self.settings.model, self.compute, as_reference=True), adapter_off=False)
 
     @cached_property
     def ancestry(self) -> Lineage:

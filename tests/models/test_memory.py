@@ -1,6 +1,7 @@
 """Budgets on a GPU, tried on the `meta` device, whose tensors have sizes and no data."""
 
 import weakref
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -159,6 +160,15 @@ def test_a_cache_that_does_not_fit_is_halved_and_the_completions_stay(model, mon
     monkeypatch.setattr(Decoder, "start", cramped)
     assert [each.ids for each in sampler.sample(*work, max_new_tokens=10)] == expected
     assert said == ["Out of GPU memory: the KV cache now holds 115 tokens."]
+
+
+def test_a_pass_that_ran_out_of_memory_leaves_nothing_behind(model):
+    policy, stored = Policy.load(model("qwen3"), tiny.compute(), lora_rank=4), []
+    policy.model.model.layers[1].self_attn.q_norm.register_forward_hook(lambda *_: failing(1)())
+    hooks = torch.autograd.graph.saved_tensors_hooks(lambda t: stored.append(weakref.ref(t := t.detach())) or t, id)
+    with hooks, suppress(torch.OutOfMemoryError):
+        policy.read(tiny.transcripts())
+    assert stored and not any(each() is not None for each in stored)
 
 
 def test_running_out_of_memory_on_the_smallest_budget_is_a_clear_error():

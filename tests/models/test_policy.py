@@ -2,6 +2,7 @@ import peft
 import pytest
 import torch
 
+from rlhf.data import Codec
 from rlhf.errors import UserError
 from rlhf.generation import Sampler
 from rlhf.models import Policy, Reference
@@ -124,10 +125,24 @@ def test_frozen_weights_stay_identical_and_the_export_is_the_policy(model, famil
     )
 
 
-def test_a_frozen_copy_in_bf16_is_exactly_the_policy_at_its_start(model, tmp_path):
-    folder = tiny.in_bf16(model(tie_word_embeddings=True), tmp_path)
-    policy, frozen = (Policy.load(folder, tiny.compute(precision="bf16"), lora_rank=rank) for rank in (0, None))
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "gpt_oss"])
+def test_a_frozen_copy_in_bf16_is_exactly_the_policy_at_its_start(model, family, tmp_path):
+    folder, bf16 = tiny.in_bf16(model(family, tie_word_embeddings=True), tmp_path), tiny.compute(precision="bf16")
+    policy, frozen = Policy.load(folder, bf16, lora_rank=0), Policy.load(folder, bf16, as_reference=True)
     assert all(map(torch.equal, policy.logprobs(tiny.transcripts()), frozen.logprobs(tiny.transcripts())))
+
+
+@pytest.mark.parametrize(("family", "tied"), [("phi", False), ("llama", True)])
+def test_trained_token_rows_reach_the_head_and_the_export(model, family, tied, tmp_path):
+    folder = model(family, tie_word_embeddings=tied)
+    policy = Policy(tiny.stock(folder).requires_grad_(False), Codec(tiny.tokenizer()), tiny.compute(), 2, (5, 6))
+    transcript = tiny.Transcript((5, 7, 6, 5, 9), ((1, 5),))
+    policy.read([transcript])[0].sum().backward()
+    assert all(weight.grad.any() for name, weight in policy.weights.trainable.items() if "token" in name)
+    tiny.disturb(policy.weights.trainable, 0.2)
+    policy.save(tmp_path)
+    expected = tiny.stock_logprobs(tiny.stock(tmp_path), transcript)
+    torch.testing.assert_close(policy.read([transcript])[0], expected, atol=1e-4, rtol=1e-4)
 
 
 def test_an_adapter_as_the_start_is_part_of_the_reference(model, tmp_path):
