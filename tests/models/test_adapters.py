@@ -164,7 +164,7 @@ def test_a_classifiers_adapter_scores_as_in_peft_and_is_no_policy(model, tmp_pat
 @pytest.mark.parametrize("tied", [False, True])
 def test_our_adapter_with_new_chat_tokens_loads_and_stops_in_both_libraries(model, tied, files, tmp_path):
     (template := tmp_path / "chat.jinja").write_text(tiny.TEMPLATE.replace("<end>", "<|over|>"))
-    settings = {"data": files["demonstrations"], "steps": 2, "learning_rate": 0.02, "held_out": 0, "speedups": False}
+    settings = {"data": files["demonstrations"], "steps": 2, "learning_rate": 0.02, "held_out": 0}
     result = rlhf.sft(model=model(tie_word_embeddings=tied), chat_template=template, out=tmp_path / "out", **settings)
     ids, folder = torch.tensor([[9, tiny.VOCABULARY, 7]]), result.out / "adapter"
     expected = tiny.stock(result.model).cpu()(ids).logits
