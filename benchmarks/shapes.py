@@ -45,11 +45,12 @@ def word_tokenizer(data: Path, size: int):
 
     text = " ".join(path.read_text(encoding="utf-8") for path in sorted(data.glob("*.jsonl")))
     common = [word for word, _ in Counter(re.findall(r"[A-Za-z]+|[.,?]", text)).most_common(size // 2)]
-    words = list(dict.fromkeys(["<end>", "<unknown>", "user", "assistant", *common]))
+    words = list(dict.fromkeys(["<end>", "<unknown>", "<unused>", "user", "assistant", *common]))
     words += [f"w{number}" for number in range(size - len(words))]
     backend = Tokenizer(models.WordLevel({word: at for at, word in enumerate(words)}, unk_token="<unknown>"))
     backend.pre_tokenizer = pre_tokenizers.Whitespace()
-    specials = {"eos_token": "<end>", "pad_token": "<end>", "unk_token": "<unknown>"}
+    # TRL's PPO pads with `unk_token` here, and would hide the unknown words of a prompt.
+    specials = {"eos_token": "<end>", "pad_token": "<end>", "unk_token": "<unused>"}
     return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=_TEMPLATE, **specials)
 
 

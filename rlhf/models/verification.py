@@ -25,6 +25,8 @@ _MOST_PLAIN_EXCESS = 5
 def probe_sequences(tokenizer: Any, context: int) -> list[Ids]:
     """Real text, in three sequences of different lengths, of which the first two share a third of the first."""
     ids = tuple(tokenizer(_TEXT)["input_ids"] * 24)[: min(24, context)]
+    if len(set(ids)) <= 2:  # a vocabulary without these words would give states that are all alike
+        ids = tuple(place * place // 3 % len(tokenizer) for place in range(len(ids)))
     third = len(ids) // 3
     return [ids, ids[:third] + ids[-third:], ids[third + 1 :]]
 

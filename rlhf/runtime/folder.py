@@ -41,6 +41,7 @@ class Record:
     logged_step: int = 0  # the furthest step that was logged before a restart
     files: dict[str, list[str]] = field(default_factory=dict)
     format: int = FORMAT
+    first_format: int = FORMAT  # that the job was begun in, whose defaults it keeps
 
 
 def read_run(folder: Path) -> Record | None:

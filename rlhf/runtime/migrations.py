@@ -43,14 +43,19 @@ def named_tensors(tensors: Mapping[str, Tensor], names: Sequence[str]) -> dict[s
     """A checkpoint's tensors of format 1, under their keys of format 2.
 
     Format 1 numbered the trainable parameters: the policy's and then the critic's, each in the order in which
-    transformers and peft register them. `names` are in that order.
+    transformers and peft register them. `names` are in that order. LoRA then also covered a multimodal model's vision
+    tower, which comes first and never had a gradient, and is left out.
     """
-    name_of = {str(number): name for number, name in enumerate(names)}
+    tower = [str(number) for number in range(sum(key.endswith(".weight") for key in tensors) - len(names))]
+    if any(tensors[f"{number}.exp_avg_sq"].any() for number in tower):
+        tower = []
+    name_of = {str(number): name for number, name in enumerate(names, len(tower))}
     renamed = {}
     for key, tensor in tensors.items():
         first, second = key.split(".")
         kind, number = ("chosen", second) if first == "extra/chosen" else (second, first)
-        renamed[f"{kind}/{name_of.get(number, number)}"] = tensor
+        if number not in tower:
+            renamed[f"{kind}/{name_of.get(number, number)}"] = tensor
     return renamed
 
 
@@ -72,7 +77,7 @@ def run_record(stored: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     if command == folder.name == "eval" and above.is_file():  # a chain copied its own report to the top
         reports = [each / "report.json" for each in (folder, folder.parent)]
         chained = all(map(Path.is_file, reports)) and digest(reports[0]) == digest(reports[1])
-    return {**stored, "running": finished is None, "chained": chained, "files": stamps}
+    return {**stored, "running": finished is None, "chained": chained, "files": stamps, "first_format": 1}
 
 
 def chosen_check(checks: Sequence[Mapping[str, float]], budget: float | None) -> Mapping[str, float] | None:

@@ -23,7 +23,7 @@ from rlhf.rewards.model import ModelReward
 from rlhf.rewards.total import WeightedReward
 from rlhf.runtime import collector
 from rlhf.runtime.console import Terminal
-from rlhf.runtime.folder import RunFolder
+from rlhf.runtime.folder import Record, RunFolder
 from rlhf.runtime.launch import Launched
 from rlhf.runtime.process import quiet_libraries
 from rlhf.runtime.signals import interruptible
@@ -138,7 +138,9 @@ class Stage(Generic[S]):
             stack.callback(self.folder.close)
             for function in self._function_objects:
                 stack.enter_context(in_use(function))
-            self.finished, self.is_done, self.date = self.cluster.on_main(self._open)
+            record, self.is_done = self.cluster.on_main(self._open)
+            self.finished, self.first_format = record.finished, record.first_format
+            self.date = datetime.date.fromisoformat(record.date)
             stack.push(self.leave)
             self._exit = stack.pop_all()
         return self
@@ -149,13 +151,13 @@ class Stage(Generic[S]):
     def leave(self, kind: object, error: BaseException | None, traceback: object) -> None:
         """The last chance to write. Other processes may be gone."""
 
-    def _open(self) -> tuple[dict[str, Any] | None, bool, datetime.date]:
-        """The outcome of the job in the folder, whether that is all that is asked, and the day on which it began."""
+    def _open(self) -> tuple[Record, bool]:
+        """The record of the job in the folder, and whether that has done all that is asked. Then nothing is written."""
         if not self._is_done():
             self.folder.check_outputs()
             self.folder.lock()
         done = self._is_done()
-        return self.folder.record.finished, done, datetime.date.fromisoformat(self.folder.record.date)
+        return self.folder.record, done
 
     def _is_done(self) -> bool:
         # After more steps of RL, a chain's report is of a model that is gone.

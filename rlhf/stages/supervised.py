@@ -171,9 +171,10 @@ class RewardTraining(SupervisedStage[RewardSettings]):
 
     def build(self) -> SupervisedLoop[Any]:
         settings = self.settings
-        self.scorer = scorer = RewardModel.load(
-            settings.model, self.compute, lora_rank=settings.lora_rank, **self.text_options(settings.model)
-        )
+        options = self.text_options(settings.model)
+        if self.first_format == 1:  # which gave an encoder one text, and not a pair
+            options["scoring"] = "text"
+        self.scorer = scorer = RewardModel.load(settings.model, self.compute, lora_rank=settings.lora_rank, **options)
         self.describe(settings.model, scorer)
         objective = offline.PairwiseLoss(offline.model_scores(scorer), scorer.backbone, self.cluster)
         return self.make_loop(objective, self.comparisons(scorer, "reward"), scorer.weights.trainable)

@@ -17,7 +17,7 @@ def test_every_shipped_recipe_passes_its_checks_and_can_be_copied_out(name, tmp_
     copy = rlhf.api.recipe(name=name, out=tmp_path)
     values = read_config(copy)
     stages = plan(values, {})[1].values() if "rl" in values else [validate(OnlineSettings, values)]
-    local = [each.data for each in stages if each.data.endswith(".jsonl") and "runs" not in each.data]
+    local = [file for each in stages for file in each.data if file.endswith(".jsonl") and "runs" not in file]
     assert all(path.startswith(str(tmp_path.resolve())) for path in local)
     copy.write_text("edited")
     with pytest.raises(UserError, match="differs"):
@@ -83,7 +83,7 @@ def test_a_config_as_people_type_it_reads_like_a_clean_one(tmp_path):
     (tmp_path / "d.jsonl").touch()
     (tmp_path / "c.yaml").write_bytes("\ufeff# mine\r\nLearning-Rate: 1e-4\r\n\r\ndata: d.jsonl\r\n".encode())
     settings = validate(OnlineSettings, BASE | read_config(tmp_path / "c.yaml"))
-    assert (settings.learning_rate, settings.data) == (1e-4, str((tmp_path / "d.jsonl").resolve()))
+    assert (settings.learning_rate, settings.data) == (1e-4, [str((tmp_path / "d.jsonl").resolve())])
 
 
 @pytest.mark.parametrize(

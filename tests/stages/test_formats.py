@@ -99,3 +99,22 @@ def test_a_checkpoint_names_its_tensors_and_is_refused_if_they_are_not_the_model
     save_file({key.replace("q_proj", "query"): tensor for key, tensor in tensors.items()}, path)
     with pytest.raises(UserError, match=r"does not match the model: they differ in .*query"):
         rlhf.sft(**settings | {"steps": 2})
+
+
+def test_the_vision_towers_adapter_of_format_1_is_left_out_only_if_it_never_trained():
+    def stored(tower_moment):
+        moments = {"0.exp_avg_sq": torch.tensor(tower_moment), "1.exp_avg_sq": torch.tensor(2.0)}
+        return {"0.weight": torch.tensor(5.0), "1.weight": torch.tensor(6.0)} | moments
+
+    assert named_tensors(stored(0.0), ["text"]) == {"weight/text": 6, "exp_avg_sq/text": 2}
+    assert "weight/1" in named_tensors(stored(1.0), ["text"])  # which resuming refuses
+
+
+@pytest.mark.parametrize(("first_format", "scoring"), [(1, "text"), (2, "pair")])
+def test_a_reward_run_goes_on_reading_texts_as_its_format_did(model, files, first_format, scoring, tmp_path):
+    settings = {"model": model("bert", labels=["x"], text={"pairs": True}), "data": files["pairs"], "out": tmp_path}
+    rlhf.reward(**settings, steps=1)
+    record = tmp_path / "run.json"
+    record.write_text(record.read_text().replace('"first_format": 2', f'"first_format": {first_format}'))
+    rlhf.reward(**settings, steps=2)
+    assert f'"rlhf_scoring": "{scoring}"' in (tmp_path / "model" / "config.json").read_text()

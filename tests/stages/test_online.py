@@ -87,6 +87,7 @@ def test_the_loss_sees_exactly_the_sampled_ids_and_one_set_of_stops_drives_every
 @pytest.mark.parametrize("chat", [False, True])
 def test_a_prompt_has_the_same_ids_in_sft_rollouts_and_evaluation(model, rl, chat, tmp_path, monkeypatch):
     prompts, read = set(), Policy.read
+    monkeypatch.setattr(Sampler, "_excess", lambda self: 0.0)  # the check of decoding has prompts of its own
     sample = Sampler.sample
     monkeypatch.setattr(
         Sampler, "sample", lambda self, rows, *a, **k: prompts.update(rows) or sample(self, rows, *a, **k)
@@ -242,7 +243,7 @@ CHANGES = {
 ELSEWHERE = {
     *("model", "data", "split", "columns", "out", "reward", "reward_label", "judge", "judge_label", "algorithm"),
     *("ratio", "sft_data", "sft_coef", "micro_batch_tokens", "activation_checkpointing", "trust_remote_code"),
-    *("kv_cache_tokens", "speedups"),
+    *("kv_cache_tokens", "speedups", "chat_template", "chat_template_kwargs"),
     *("save_every", "save_minutes", "keep_checkpoints", "trackers", "reward_timeout"),
 }
 
