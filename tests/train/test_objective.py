@@ -72,7 +72,7 @@ def exact():
 
 
 def flat(gradients):
-    return torch.cat([gradient.flatten() for gradient in gradients])
+    return torch.cat([gradient.to_dense().flatten() for gradient in gradients])
 
 
 def expected_gradient(exact, algorithm, reward_share, kl_coef):
