@@ -83,7 +83,7 @@ class Decoder:
 
     def prefill(self, rows: np.ndarray, sequences: Sequence[Ids]) -> Tensor:
         """Fills the rows' slots, running each shared prefix once. Returns the last states, [rows, hidden]."""
-        batches, states = self.backbone.micro_batches([[ids] for ids in sequences]), []
+        batches, states = self.backbone.gradless_batches(sequences), []
         for batch in batches:
             tree = PrefixTree([sequences[index] for index in batch])
             listed = [self.table[rows[index], : len(sequences[index])] for index in batch]

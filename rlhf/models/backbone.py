@@ -107,16 +107,21 @@ class Backbone:
         return padded(sequences, self.config, self.device)
 
     def micro_batches(self, items: Sequence[Sequence[Ids]], cluster: Cluster | None = None) -> list[list[int]]:
-        """Positions of `items`: all of them, or this process's share in `cluster`."""
-        tokens = self.memory.tokens_a_pass
-        return micro_batches(items, tokens, shares_prefixes=self.shares_prefixes, cluster=cluster or Cluster())
+        """Positions of `items` for training: all of them, or this process's share in `cluster`."""
+        shares = self.shares_prefixes
+        return micro_batches(items, self.budget.tokens, shares_prefixes=shares, cluster=cluster or Cluster())
+
+    def gradless_batches(self, sequences: Sequence[Ids]) -> list[list[int]]:
+        """Positions of `sequences` for passes without gradients, which may be larger."""
+        items, tokens = [[ids] for ids in sequences], self.memory.gradless_tokens
+        return micro_batches(items, tokens, shares_prefixes=self.shares_prefixes, cluster=Cluster())
 
     def map(self, sequences: Sequence[Ids], work: Callable[[list[int]], Sequence[T]]) -> list[T]:
         """One result for each sequence, in order. `work` gets the positions of one micro-batch at a time."""
 
         def run() -> list[T]:
             results: dict[int, T] = {}
-            for batch in self.micro_batches([[ids] for ids in sequences]):
+            for batch in self.gradless_batches(sequences):
                 results |= zip(batch, work(batch), strict=True)
             return [results[index] for index in range(len(sequences))]
 

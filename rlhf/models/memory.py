@@ -93,9 +93,9 @@ class Memory:
         self.micro_batch.tokens = self._asked_micro_batch or min(max(tokens, _SMALLEST), _LARGEST_MICRO_BATCH)
 
     @property
-    def tokens_a_pass(self) -> int:
+    def gradless_tokens(self) -> int:
         """A pass without gradients stores almost nothing, and a CPU multiplies faster with more rows."""
-        roomy = self._fixed and not (self._asked_micro_batch or torch.is_grad_enabled())
+        roomy = self._fixed and not self._asked_micro_batch
         return self.micro_batch.tokens * (_CPU_GRADLESS_FACTOR if roomy else 1)
 
     def cache_budget(self, token_bytes: int) -> Budget:

@@ -12,6 +12,7 @@ from rlhf.config.schema import OnlineSettings
 from rlhf.generation import Sampler
 from rlhf.models import Policy
 from rlhf.stages.selection import Checked, Selection
+from rlhf.train.language import LanguageAgent
 from tests import tiny
 
 
@@ -212,6 +213,19 @@ def test_rounding_between_sampler_and_trainer_is_never_clipped(rl, algorithm, tm
     train(tmp_path, **rl | settings, algorithm=algorithm, update_epochs=2, minibatches=2, clip_low=1e-6, clip_high=1e-6)
     for row in tiny.metrics(tmp_path):
         assert row["clip_fraction"] == 0 and row["sampler_gap"] > 1e-4
+
+
+def test_log_probabilities_are_taken_again_in_the_very_micro_batches_that_train(rl, tmp_path, monkeypatch):
+    passes, evaluate = {True: [], False: []}, LanguageAgent.evaluate
+
+    def spy(self, traces, **options):
+        passes[torch.is_grad_enabled()].append(traces)
+        return evaluate(self, traces, **options)
+
+    monkeypatch.setattr(LanguageAgent, "evaluate", spy)
+    monkeypatch.setattr("rlhf.models.memory._CPU_MICRO_BATCH", 40)
+    train(tmp_path, **rl | {"steps": 1, "prompts_per_step": 8}, algorithm="gspo")
+    assert passes[False] and passes[False] == passes[True][-len(passes[False]) :]
 
 
 def test_stepping_by_hand_equals_a_plain_run_and_callbacks_see_each_step(rl, tmp_path):

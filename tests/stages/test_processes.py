@@ -1,4 +1,4 @@
-"""Real processes, joined by gloo on the loopback address."""
+"""Real processes, joined by gloo or NCCL on the loopback address."""
 
 import json
 import os
@@ -18,6 +18,7 @@ from tests import tiny
 
 ROOT = Path(__file__).parents[2]
 ON_CPU = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+TWO_DEVICES = os.environ if torch.cuda.device_count() > 1 else ON_CPU  # NCCL needs a card for each process
 ONE_STEP = {"steps": 1, "max_grad_norm": 1e9, "lora_rank": 0}
 
 
@@ -35,7 +36,7 @@ def launch(config, *arguments, port=None, **options):
         port or free_port(),
     ]
     line = [sys.executable, "-m", "accelerate.commands.launch", *map(str, [*flags, *arguments])]
-    return subprocess.Popen(line, env=ON_CPU, text=True, **options)
+    return subprocess.Popen(line, env={"gpu": os.environ, "gpus": TWO_DEVICES}.get(config, ON_CPU), text=True, **options)
 
 
 @pytest.fixture(scope="module")
