@@ -46,6 +46,15 @@ class _Parser(argparse.ArgumentParser):
         raise UserError(f"{message} (see {self.prog} --help)")
 
 
+class _Once(argparse.Action):
+    """For a flag that looks as if it could be repeated, as --data and --reward can."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        if hasattr(namespace, self.dest):
+            parser.error(f"{option_string} takes one value, and is given twice")
+        setattr(namespace, self.dest, values)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may lack characters that data and replies hold
@@ -138,6 +147,8 @@ def _add_flag(parser: argparse.ArgumentParser, name: str, field: FieldInfo, desc
         options |= {"nargs": "+", "action": "extend"}
     elif type(None) in get_args(kind):
         options["type"] = lambda text: None if text == "none" else text
+    if name.rpartition(".")[2] in ("sft_data", "text", "judge"):
+        options["action"] = _Once
     metavar = "|".join(get_args(kind)) if get_origin(kind) is Literal else name.rsplit("_", 1)[-1].upper()
     parser.add_argument(flag, metavar=metavar, **options)
 
@@ -145,7 +156,12 @@ def _add_flag(parser: argparse.ArgumentParser, name: str, field: FieldInfo, desc
 def _mapping(flag: str, items: list[str]) -> dict[str, str]:
     if malformed := [item for item in items if "=" not in item]:
         raise UserError(f"{flag}, not {malformed[0]}")
-    return dict(item.split("=", 1) for item in items)
+    values: dict[str, list[str]] = {}
+    for name, value in (item.split("=", 1) for item in items):
+        values.setdefault(name, []).append(value)
+    if repeated := [name for name, each in values.items() if len(each) > 1 and name not in schema.LISTED_FIELDS]:
+        raise UserError(f"{flag}, and {repeated[0]} is given twice")
+    return {name: "|".join(each) for name, each in values.items()}
 
 
 def _template_values(items: list[str]) -> dict[str, Any]:

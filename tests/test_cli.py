@@ -9,7 +9,8 @@ import pytest
 import yaml
 
 import rlhf
-from rlhf.cli import main
+from rlhf.cli import main, parse
+from rlhf.errors import UserError
 from tests import tiny
 
 
@@ -163,3 +164,10 @@ def test_the_command_freezes_the_libraries_and_still_closes_a_reward_functions_f
     frozen, thresholds = (tmp_path / "log.txt").read_text().splitlines()[0].split(" ", 1)
     assert int(frozen) > 100_000
     assert thresholds == str(gc.get_threshold())
+
+
+def test_a_repeated_value_is_kept_or_refused_and_never_lost():
+    assert parse(["sft", "--columns", "unused=a", "--columns", "unused=b"])[1] == {"columns": {"unused": "a|b"}}
+    for flags in (["--columns", "prompt=a", "prompt=b"], ["--sft-data", "a", "--sft-data", "b"]):
+        with pytest.raises(UserError, match="given twice"):
+            parse(["grpo", *flags])

@@ -23,6 +23,12 @@ Several = Annotated[list[T], BeforeValidator(lambda value: value if isinstance(v
 RewardSpec = Location | Callable[..., Any]
 Share = Annotated[float, Field(ge=0, le=1)]
 
+LISTED_FIELDS = ("unused", "good", "bad")  # of `columns`, which take several values
+
+
+def _joined(value: Any) -> str:
+    return "|".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+
 
 class Settings(BaseModel):
     model_config = ConfigDict(
@@ -57,7 +63,7 @@ class Reading(Settings):
     """A file, a folder or a Hub data set. Several are read in turn."""
     split: str | None = None
     """The split of a Hub data set or saved folder."""
-    columns: dict[str, Annotated[str, BeforeValidator(str)]] = {}
+    columns: dict[str, Annotated[str, BeforeValidator(_joined)]] = {}
     """Which column holds what, as field=column, for layouts that are not recognised."""
     max_length: Size | None = None
     """Tokens of prompt plus reply. By default the model's context, up to 4096."""

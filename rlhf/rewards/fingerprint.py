@@ -7,10 +7,13 @@ import enum
 import functools
 import hashlib
 import re
+import string
 import sys
 import types
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from numbers import Number
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -19,7 +22,7 @@ import torch
 
 from rlhf.rewards.importing import is_installed, source_file, sources
 
-_LITERALS = (type(None), bool, int, float, complex, str, bytes, range, PurePath, enum.Enum, np.generic)
+_LITERALS = (type(None), str, bytes, range, PurePath, enum.Enum, np.generic, Number)
 _SAMPLED_NUMBERS = 4096  # of an array or a tensor
 _DEEPEST = 40
 
@@ -73,8 +76,10 @@ def _parts(value: Any) -> list[Any]:
     match value:
         case dict():
             return [*value.items()]
-        case list() | tuple():
+        case list() | tuple() | deque():
             return [*value]
+        case string.Template():
+            return [value.template]
         case re.Pattern():
             return [value.pattern, value.flags]
         case np.ndarray() | torch.Tensor():
@@ -98,8 +103,12 @@ def _parts(value: Any) -> list[Any]:
         case type() if _is_users(value.__module__):
             methods = {name: each for name, each in vars(value).items() if callable(each) or name[0] != "_"}
             return [value.__qualname__, value.__bases__, methods]
-        case type() | types.BuiltinFunctionType():
+        case type():
             return [value.__module__, value.__qualname__]
+        case types.BuiltinFunctionType():  # `pattern.search`, for one, is bound to its pattern
+            return [value.__module__, value.__qualname__, value.__self__]
+    if type(value).__module__.startswith("pandas") and hasattr(value, "to_csv"):
+        return [value.to_csv()]
     if hasattr(type(value), "__get__") and hasattr(value, "__wrapped__"):  # a static method, or one with a cache
         return [value.__wrapped__]
     # A library's other objects, such as clients, pools and locks, hold what differs from one process to the next.

@@ -73,9 +73,10 @@ def changes(settings: Job, now: Identity, stored: Record) -> list[str]:
     before = defaults | migrations.EARLIER_BEHAVIOUR | before
     if stored.format == 1:
         before |= {name: _functions_of_format_1(before[name], plain(settings)[name]) for name in now.keys() & _MODELS}
+    reread = " (if the file is unchanged, this release reads it differently: see the changelog)" * (stored.format == 1)
     mendable = CODE if stored.running and isinstance(settings, Training) else ()
     return [
-        f"{name}: was {before[name]}, is now {value}"
+        f"{name}: was {before[name]}, is now {value}" + (reread if name in ("data", "sft_data", "text") else "")
         for name, value in now.items()
         if name not in mendable and before.get(name, value) != value
     ]

@@ -173,7 +173,8 @@ class Online(TrainingStage[OnlineSettings]):
             raise UserError(
                 f"the reward {' + '.join(self.source.reward.names)} gave all replies {rivals} the same score, in "
                 f"each of {step} steps, so there is nothing to learn from. See {self.out / 'samples.jsonl'}. If good "
-                "replies are rare, raise prompts_per_step, samples_per_prompt or max_new_tokens."
+                "replies are rare, raise prompts_per_step, samples_per_prompt or max_new_tokens"
+                + (", and choose another --out." if self._saved_step else ".")
             )
         for name in sorted(constant):
             self.say(f"{name} has given all replies {rivals} the same score, so it teaches nothing")

@@ -2,7 +2,10 @@ import os
 import re
 import subprocess
 import sys
+from collections import deque
+from decimal import Decimal
 from functools import partial
+from string import Template
 
 import pytest
 import trl.rewards
@@ -76,3 +79,11 @@ def test_a_file_runs_once_so_its_functions_share_state_and_reach_worker_processe
     )
     pooled, count = (import_function(f"{tmp_path}/r.py:{name}") for name in ("pooled", "count"))
     assert (pooled(["a", "bc"]), count()) == ([1, 2], 1)
+
+
+@pytest.mark.parametrize(
+    "make", [lambda text: re.compile(text).search, Decimal, deque, Template, lambda text: {text: 1}.get]
+)
+def test_values_of_the_standard_library_tell_partials_apart(make):
+    first, same, other = (fingerprint(partial(print, check=make(text))) for text in "112")
+    assert first == same != other

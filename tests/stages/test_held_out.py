@@ -137,3 +137,19 @@ def test_the_report_says_that_the_judge_also_labelled_the_pairs(chain, files):
     stages = {"pairs": {"data": files["prompts"], "reward": files["reward"], "max_prompts": 20}, "reward": {"steps": 2}}
     stages |= {"rl": {"data": files["prompts"], "steps": 1}, "eval": {"judge": files["reward"], "max_prompts": 4}}
     assert any("judge also labelled" in reason for reason in report_in(rlhf.run(**chain | stages))["reasons"])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "<|im_start|>system\nBe kind.<|im_end|>\n<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\nRed.",
+        "<|start_header_id|>user<|end_header_id|>\n\n{}<|eot_id|>",
+        "[INST] {} [/INST] Red.",
+        "{} Red, mostly.",
+    ],
+)
+@pytest.mark.parametrize("question", ["Which colour", "Of all the colours that a ripe apple has in the autumn, which?"])
+def test_a_question_counts_as_seen_in_rendered_or_plain_text(text, question):
+    seen = hashes_seen([data.Demonstration(data.Prompt(""), text.format(question))])
+    assert was_seen(data.Prompt([{"role": "user", "content": question}]), seen)
+    assert not was_seen(data.Prompt("Which shape"), seen)

@@ -36,7 +36,9 @@ def launch(config, *arguments, port=None, **options):
         port or free_port(),
     ]
     line = [sys.executable, "-m", "accelerate.commands.launch", *map(str, [*flags, *arguments])]
-    return subprocess.Popen(line, env={"gpu": os.environ, "gpus": TWO_DEVICES}.get(config, ON_CPU), text=True, **options)
+    return subprocess.Popen(
+        line, env={"gpu": os.environ, "gpus": TWO_DEVICES}.get(config, ON_CPU), text=True, **options
+    )
 
 
 @pytest.fixture(scope="module")
