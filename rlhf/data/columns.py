@@ -58,7 +58,7 @@ _ALIASES = {
     "solution": (),
 }
 # These are mapped to values, and not to one column.
-_VALUE_FIELDS = ("a_wins", "b_wins", "tie", "good", "bad", "min_score", "unused")
+_VALUE_FIELDS = ("a_wins", "b_wins", "tie", "good", "bad", "min_score", "repeat", "unused")
 _TIES = ("tie", "tie_(bothbad)", "both_bad", "both", "neither", "draw", "equal", "same")
 SAMPLE = 100
 """How many of a column's values show what it holds."""

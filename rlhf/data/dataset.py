@@ -23,7 +23,7 @@ from rlhf.data.examples import (
 )
 from rlhf.data.layouts import EXPECTED, Kind, recognise
 from rlhf.data.leftovers import check_prompts, doubt_about_replies, leftovers
-from rlhf.data.repeats import mostly_repeat, without_repeat
+from rlhf.data.repeats import without_repeats
 from rlhf.data.sources import joined, read_source
 from rlhf.data.tables import Table, column_name
 from rlhf.data.turns import last_prompt, shared_opening
@@ -157,10 +157,13 @@ def _interpret(table: Table, mapping: Mapping[str, str]) -> Data:
 
     def parsed(kind: Kind, results: Iterable[Example | str]) -> Data:
         name, dropped = layout.name, Counter({"empty row": len(table.rows) - len(filled)})
-        examples = _usable(results, dropped)
-        if mostly_repeat(examples):
-            name, examples = f"{name}, repeating the prompt", _usable(map(without_repeat, examples), dropped)
-        return Data(table.source, kind, name, len(table.rows), dict(+dropped), columns.found, examples)
+        results, cut = without_repeats(_usable(results, dropped), columns)
+        examples, unused = _usable(results, dropped), []
+        if cut:
+            name, unit = f"{name}, repeating the prompt", "pairs" if kind == "preferences" else "rows"
+            unused = [f"the repeat of the prompt that opens the replies of {cut} {unit} (repeat=keep keeps it)"]
+        counts = dict(+dropped)
+        return Data(table.source, kind, name, len(table.rows), counts, columns.found, examples, unused=tuple(unused))
 
     data = parsed(layout.kind, layout.parse(rows))
     best = parsed("demonstrations", layout.parse_best(rows)) if layout.parse_best else None
@@ -178,9 +181,13 @@ def _interpret(table: Table, mapping: Mapping[str, str]) -> Data:
         *(f"the message field {name}" for name in sorted(columns.messages.unused)),
         *table.unused,
     )
-    account: dict[str, Any] = {"passed_on": passed_on, "unused": unused, "doubt": doubt_about_replies(columns, layout)}
+    doubt = doubt_about_replies(columns, layout)
     check_prompts(columns, layout, data.examples)
-    return replace(data, best=best and replace(best, **account), **account)
+
+    def accounted(part: Data) -> Data:
+        return replace(part, passed_on=passed_on, unused=unused + part.unused, doubt=doubt or part.doubt)
+
+    return replace(accounted(data), best=best and accounted(best))
 
 
 def _usable(results: Iterable[Example | str], dropped: Counter[str]) -> list[Example]:

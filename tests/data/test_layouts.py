@@ -234,9 +234,9 @@ def test_what_cannot_be_understood_is_refused_with_the_cause(load_rows, row, col
 
 
 def test_replies_that_mostly_repeat_their_prompt_lose_the_repeat(load_rows):
-    rows = [("It was", "It was fine"), ("We ate ", "We ate."), ("So", "So"), ("Then", " we left")]
+    rows = [("It was", "It was fine"), ("We ate ", "We ate."), ("So", "So"), ("Then", " we left"), ("I", "I sat")]
     data = load_rows(*({"prompt": prompt, "completion": text} for prompt, text in rows))
-    expected = [("It was", " fine"), ("We ate", "."), ("Then", " we left")]
+    expected = [("It was", " fine"), ("We ate", "."), ("Then", " we left"), ("I", " sat")]
     assert [(demo.prompt.content, demo.reply) for demo in data.examples] == expected
     assert data.dropped == {"empty answer": 1}
 
