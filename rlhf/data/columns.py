@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, TypeVar
 
 from rlhf.data.examples import Content
 from rlhf.data.messages import MessageReader, spells_messages
 from rlhf.data.tables import Row, Table, column_name
-from rlhf.data.values import BAD_LABELS, GOOD_LABELS, is_empty, parse_label, parse_nested, parse_number
+from rlhf.data.values import BAD_LABELS, GOOD_LABELS, is_empty, nested_fields, parse_label, parse_nested, parse_number
 from rlhf.errors import UserError
 
 T = TypeVar("T")
@@ -76,6 +76,19 @@ def known_columns(mapping: Mapping[str, str]) -> set[str]:
     """The names that mark a table's header: those that the user mapped, and the usual ones."""
     usual = {name for field, aliases in _ALIASES.items() for name in (field, *aliases)}
     return usual | set(mapped_columns(mapping).values())
+
+
+def with_nested(table: Table, mapping: Mapping[str, str]) -> Table:
+    """With a column for each mapped name, such as `metadata.label`, that lies inside another column."""
+    for name in mapped_columns(mapping).values():
+        outer = name.partition(".")[0]
+        if name not in table.headers and outer in table.headers:
+            inner = [{path: v for path, _, v in nested_fields(outer, row.values.get(outer))} for row in table.rows]
+            if any(name in fields for fields in inner):
+                both = zip(table.rows, inner, strict=True)
+                rows = [replace(row, values=row.values | {name: fields.get(name)}) for row, fields in both]
+                table = replace(table, rows=rows, headers=table.headers | {name: name})
+    return table
 
 
 class Columns:

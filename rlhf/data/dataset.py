@@ -9,7 +9,7 @@ from functools import cached_property
 from os import PathLike
 from typing import Any, cast
 
-from rlhf.data.columns import PROMPT_FIELDS, Columns, Fields, known_columns, mapped_columns
+from rlhf.data.columns import PROMPT_FIELDS, Columns, Fields, known_columns, mapped_columns, with_nested
 from rlhf.data.examples import (
     MAX_ANSWERS,
     Comparison,
@@ -136,6 +136,7 @@ def load(
         raise UserError("data names no file.")
     mapping = columns or {}
     tables = joined([table for name in names for table in read_source(name, split, known_columns(mapping))])
+    tables = [with_nested(table, mapping) for table in tables]
     found = dict.fromkeys(name for table in tables for name in table.headers)
     for wanted, name in mapped_columns(mapping).items():
         if found and name not in found:

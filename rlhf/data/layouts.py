@@ -81,7 +81,9 @@ def recognise(columns: Columns) -> Layout:
     if has("prompt", "completion") and "text" not in asked:
         by = "rank" if "rank" in asked or not has("score") else "score"
         if has(by) and "min_score" not in asked and (by in asked or most_prompts_repeat()):
-            return _rated("one rated answer a row", ("completion", by), partial(rated_rows, by=by), columns)
+            labelled = _is_labelled(columns)
+            group = partial(rated_rows, by=by, labelled=labelled)
+            return _rated("one rated answer a row", ("completion", by, *["label"] * labelled), group, columns)
         return _demonstrations("prompt and completion", ("completion", "reasoning"), parse_completion, columns)
     if has("prompt") and "text" not in asked:
         if columns.names["prompt"] in CONVERSATION_COLUMNS and has_replies():
@@ -103,14 +105,17 @@ def unknown_label(columns: Columns) -> str | None:
     return None
 
 
+def _is_labelled(columns: Columns) -> bool:
+    return "label" in columns and any(columns.filled(columns.names["label"])) and not unknown_label(columns)
+
+
 def _by_row(name: str, kind: Kind, fields: tuple[str, ...], parse: Callable[[Fields], Example]) -> Layout:
     return Layout(name, kind, (*PROMPT_FIELDS, *fields), lambda rows: (attempt(parse, row) for row in rows))
 
 
 def _demonstrations(name: str, fields: tuple[str, ...], parse: Callable[[Fields], Example], columns: Columns) -> Layout:
     # Beside plain text, a label is more often the text's class than a verdict on it.
-    labelled = "label" in (columns.mapped if "text" in fields else columns.names)
-    if labelled and any(columns.filled(columns.names["label"])) and not unknown_label(columns):
+    if ("text" not in fields or "label" in columns.mapped) and _is_labelled(columns):
         fields += ("label",)
     if columns.min_score is not None and "score" in columns:
         fields += ("score",)

@@ -4,16 +4,16 @@ Nothing here decides what a column means. A doubt becomes a refusal, with the ma
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
 from rlhf.data.columns import CONTEXT_FIELDS, PROMPT_COLUMNS, SAMPLE, Columns, Fields
 from rlhf.data.examples import Demonstration, Example, Preference, prompt_in
 from rlhf.data.layouts import Layout, unknown_label
-from rlhf.data.tables import Row
+from rlhf.data.tables import Row, column_name
 from rlhf.data.turns import as_turns, text_of
-from rlhf.data.values import parse_label
+from rlhf.data.values import is_empty, nested_fields, parse_label
 
 _MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 _PROMPT_PARTS = {
@@ -30,6 +30,9 @@ _PRAISE = re.compile(
     r"helpful(ness)?|safe|weight|loss|train(able)?)"
 )
 _BLAME = re.compile(r"(is)?(bad|incorrect|wrong|undesirable|rejected|harmful|toxic(ity)?|unsafe|flagged|mask(ed)?)")
+_FAILURE = re.compile(rf"{_BLAME.pattern}|fail(ed|ure)?|reject|declined|denied|disliked?|thumbs_?down")  # as a value
+_MOST_VERDICTS = 6  # a column with more distinct values holds something else
+_NUMBER = re.compile(r"-?\d+(\.\d+)?")
 # The last word in the name of a column that says where a row comes from. The second kind may also hold a prompt.
 _METADATA = re.compile(
     r"u?u?id|idx|index|hash|dataset|subset|split|url|link|path|file|(file)?name|category|domain|type|tags?|label|"
@@ -76,7 +79,7 @@ def _prompt_doubts(columns: Columns, layout: Layout, examples: list[Example]) ->
         parts -= {"input"}  # that of a test, for a reward function
     if layout.kind == "demonstrations":
         parts |= {"choices", "options"} - columns.ignored
-    missing = [name for name in columns.found if name in parts and not _reaches(columns, layout, name)]
+    missing = [name for name in columns.found if _among(parts, columns, name) and not _reaches(columns, layout, name)]
     for name in missing:
         field = next((field for field in ("system", "history") if field in name), "input")
         is_text = isinstance(_sample(columns, name)[0].values[name], str) and name not in _MEDIA
@@ -97,30 +100,63 @@ def _prompt_doubts(columns: Columns, layout: Layout, examples: list[Example]) ->
 
 def _reply_doubts(columns: Columns, layout: Layout) -> Iterator[str]:
     free, label = _free(columns, layout), columns.names.get("label")
-    if layout.kind == "preferences":
+    if layout.kind == "preferences" and "completion" not in layout.fields:
         verdicts = [name for name in free if name in (columns.names.get("winner"), label)]
         varying = [name for name in verdicts if len(_distinct(columns, name)) > 1]
         yield from _doubt(varying, "may say which answer is better", "winner={0} answer_a=COLUMN answer_b=COLUMN")
+        if layout.parse_best:
+            yield from _verdict_doubts(columns, layout, free)
         return
     if "text" in layout.fields and "label" not in columns.mapped:
-        if label in free and not unknown_label(columns) and _judges(columns, label):
+        if label in free and not unknown_label(columns) and _judges(columns, label, _distinct(columns, label)):
             yield from _doubt([label], "may mark texts as bad", "label={0}")
         return
     if label in free:
         problem = f"has the label {unknown_label(columns)}, which says neither good nor bad"
         yield from _doubt([label], problem, "good=LABEL|LABEL bad=LABEL|LABEL")
-    if not {"label", "score"} & columns.mapped.keys() & set(layout.fields):
-        verdicts = [name for name in free if _judges(columns, name)]
-        rated = "rank={0}" if "rank" in "".join(verdicts[:1]) else "score={0} min_score=NUMBER"
-        yield from _doubt(verdicts, "may mark replies as bad", rated + ", or label={0} good=LABEL bad=LABEL")
-    if "completion" in layout.fields:
-        yield from _doubt([name for name in free if name in _REASONING], "may hold the reasoning", "reasoning={0}")
+    yield from _verdict_doubts(columns, layout, free)
+    if "reasoning" in layout.fields:
+        thoughts = [name for name in free if _among(_REASONING, columns, name)]
+        yield from _doubt(thoughts, "may hold the reasoning", "reasoning={0}")
     for name in sorted(columns.messages.unused_in_replies - columns.ignored):
         if _named(_PRAISE, name) or _named(_BLAME, name):
             yield (
                 f"the message field {name!r} may mark replies as bad. "
                 f"Give such turns a weight of 0, and set columns to unused={name}."
             )
+
+
+def _verdict_doubts(columns: Columns, layout: Layout, free: list[str]) -> Iterator[str]:
+    """Once a rating or a label is chosen, further ratings are no doubt. A further yes or no still is."""
+    chosen = bool(layout.parse_best or {"label", "score"} & columns.mapped.keys() & set(layout.fields))
+    verdicts = [
+        name
+        for name, header, values in _candidates(columns, free)
+        if _judges(columns, header, values) and (not chosen or _marks(columns, header, values))
+    ]
+    problem, label = "may mark replies as bad", "label={0} good=LABEL bad=LABEL"
+    if not chosen:
+        rated = "rank={0}" if "rank" in "".join(verdicts[:1]) else "score={0} min_score=NUMBER"
+        yield from _doubt(verdicts, problem, f"{rated}, or {label}")
+    elif "label" not in layout.fields and (not layout.parse_best or "completion" in layout.fields):
+        yield from _doubt(verdicts, problem, label)
+    elif verdicts:
+        yield (
+            f"the column {verdicts[0]!r} {problem}, and no mapping can read it here. "
+            f"Remove those replies, and set columns to unused={'|'.join(verdicts)}."
+        )
+
+
+def _candidates(columns: Columns, free: list[str]) -> Iterator[tuple[str, str, set[str]]]:
+    """The name, header and distinct values of each column, and of each field of its objects."""
+    for name in free:
+        yield name, columns.table.headers[name] or name, _distinct(columns, name)
+        inner: dict[tuple[str, str], list[Any]] = {}
+        for row in columns.filled(name):
+            for path, key, value in nested_fields(name, row.values[name]):
+                if path not in columns.found and path not in columns.ignored and not is_empty(value):
+                    inner.setdefault((path, key), []).append(value)
+        yield from ((path, key, _spellings(values)) for (path, key), values in inner.items())
 
 
 def _doubt(names: list[str], problem: str, mapping: str) -> Iterator[str]:
@@ -137,12 +173,23 @@ def _free(columns: Columns, layout: Layout) -> list[str]:
 
 
 def _named(words: re.Pattern[str], name: str) -> bool:
-    return any(map(words.fullmatch, re.split(r"[\W_]+", name)))
+    return any(map(words.fullmatch, re.split(r"[\W_]+", f"{name.lower()} {_snake_case(name)}")))
+
+
+def _snake_case(header: str) -> str:
+    return column_name(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", header))
+
+
+def _among(names: set[str], columns: Columns, name: str) -> bool:
+    return name in names or (name not in columns.ignored and _snake_case(columns.table.headers[name]) in names)
 
 
 def _distinct(columns: Columns, name: str) -> set[str]:
-    """All objects count as one value, since no mapping could read them."""
-    values = (columns.value(row, name) for row in columns.table.rows)
+    return _spellings(columns.value(row, name) for row in columns.table.rows)
+
+
+def _spellings(values: Iterable[Any]) -> set[str]:
+    """All objects count as one value, since no mapping could read them whole."""
     return {"{}" if isinstance(value, dict) else str(value).strip().lower().removesuffix(".0") for value in values}
 
 
@@ -150,12 +197,25 @@ def _sample(columns: Columns, name: str) -> list[Row]:
     return list(islice(columns.filled(name), SAMPLE))
 
 
-def _judges(columns: Columns, name: str) -> bool:
+def _judges(columns: Columns, header: str, values: set[str]) -> bool:
     """Whether the column's name or values speak of quality, and it does not give every row the same approval."""
-    values, blames = _distinct(columns, name), _named(_BLAME, name)
-    if not blames and not _named(_PRAISE, name):
-        return values <= columns.labels.keys() and any(map(_BLAME.fullmatch, values))
+    blames = _named(_BLAME, header)
+    if _tells_of_failure(values):
+        return True
+    if not blames and not _named(_PRAISE, header):
+        return False
     return len(values) > 1 or columns.labels.get(min(values)) == ("good" if blames else "bad")
+
+
+def _tells_of_failure(values: set[str]) -> bool:
+    return len(values) <= _MOST_VERDICTS and any(map(_FAILURE.fullmatch, values))
+
+
+def _marks(columns: Columns, header: str, values: set[str]) -> bool:
+    """Whether a column that judges says yes or no, or measures harm. A list has an item for each answer."""
+    items = {item.strip(" '\"") for value in values for item in value.strip("[]").split(",")} - {"", "none", "nan"}
+    harm = _named(_BLAME, header) and all(map(_NUMBER.fullmatch, items))
+    return harm or items <= columns.labels.keys() or _tells_of_failure(items)
 
 
 def _holds_text(columns: Columns, name: str) -> bool:

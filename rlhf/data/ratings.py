@@ -8,7 +8,7 @@ from typing import Any
 
 from rlhf.data.columns import PROMPT_FIELDS, Fields
 from rlhf.data.examples import MAX_ANSWERS, Content, Example
-from rlhf.data.rows import attempt, demonstration, preference
+from rlhf.data.rows import attempt, demonstration, objection, preference
 from rlhf.data.tables import column_name
 from rlhf.data.values import parse_list, parse_number
 
@@ -22,6 +22,7 @@ class Rated:
     row: Fields
     answer: Content
     score: float | None
+    objection: str = ""  # from its label
 
 
 def rated_lists(rows: Sequence[Fields]) -> list[list[Rated]]:
@@ -56,13 +57,14 @@ def _read_object(row: Fields, value: Any) -> tuple[Content, float | None]:
     return answer, -number if number and by == "rank" else number
 
 
-def rated_rows(rows: Sequence[Fields], by: str) -> list[list[Rated]]:
+def rated_rows(rows: Sequence[Fields], by: str, *, labelled: bool) -> list[list[Rated]]:
     """The answers to each prompt, from a row for each answer with its "score" or "rank"."""
     groups: dict[str, list[Rated]] = {}
     for row in rows:
         number = row.read(by, parse_number)
         context = (row.read(field, str) for field in PROMPT_FIELDS[1:] if row.has(field))
-        rated = Rated(row, row.content("completion"), -number if number and by == "rank" else number)
+        score = -number if number and by == "rank" else number
+        rated = Rated(row, row.content("completion"), score, objection=objection(row) if labelled else "")
         groups.setdefault(str([row.content("prompt"), *context]), []).append(rated)
     return list(groups.values())
 
@@ -79,7 +81,10 @@ def pairs(prompts: list[list[Rated]]) -> Iterator[Example | str]:
                 yield "tie"
             else:
                 better, worse = (first, second) if first.score > second.score else (second, first)
-                yield attempt(preference, answers[0].row, better.answer, worse.answer)
+                if better.objection and not worse.objection:
+                    yield "rating and label disagree"
+                else:
+                    yield attempt(preference, answers[0].row, better.answer, worse.answer)
 
 
 def _groups(answers: list[Rated]) -> list[list[Rated]]:
@@ -95,9 +100,11 @@ def best(prompts: list[list[Rated]], min_score: float | None) -> Iterator[Exampl
     scores = [each.score for answers in prompts for each in answers if each.score is not None]
     middle = (min(scores, default=0) + max(scores, default=0)) / 2
     for answers in prompts:
-        top = max((each.score for each in answers if each.score is not None), default=0)
+        top = max((each.score for each in answers if each.score is not None and not each.objection), default=0)
         for each in answers:
-            if each.score is None:
+            if each.objection:
+                yield each.objection
+            elif each.score is None:
                 yield "no score given"
             elif min_score is not None and each.score < min_score:
                 yield "rated below min_score"

@@ -132,13 +132,17 @@ def parse_duel(row: Fields) -> Preference:
     return preference(row, *((first, second) if outcome == "a_wins" else (second, first)))
 
 
+def objection(row: Fields) -> str:
+    """Why the row's label keeps its reply from being imitated, or "" if it does not."""
+    if not row.has("label") or not (label := row.meaning("label", row.columns.labels)):
+        return "no label given"
+    return "labelled undesirable" if label == "bad" else ""
+
+
 def heeding(fields: tuple[str, ...], parse: Callable[[Fields], Example], row: Fields) -> Example:
     """The row's example, unless its label or its score, as far as they are among `fields`, speaks against it."""
-    if "label" in fields:
-        if not row.has("label") or not (label := row.meaning("label", row.columns.labels)):
-            raise Unusable("no label given")
-        if label == "bad":
-            raise Unusable("labelled undesirable")
+    if "label" in fields and (reason := objection(row)):
+        raise Unusable(reason)
     if "score" in fields and row.columns.min_score is not None:
         if not row.has("score") or (score := row.read("score", parse_number)) is None:
             raise Unusable("no score given")

@@ -3,10 +3,11 @@
 import ast
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
-from rlhf.data.tables import Struct
+from rlhf.data.tables import Struct, column_name
 
 GOOD_LABELS = ("true", "1", "yes", "good", "desirable", "accepted", "chosen", "correct", "thumbs_up")
 BAD_LABELS = ("false", "0", "-1", "no", "bad", "undesirable", "rejected", "incorrect", "wrong", "thumbs_down")
@@ -63,6 +64,16 @@ def parse_list(value: Any) -> list[Any]:
     if not isinstance(items := parse_nested(value), list):
         raise ValueError(f"expected a list, found {value!r:.60}")
     return items
+
+
+def nested_fields(name: str, value: Any) -> Iterator[tuple[str, str, Any]]:
+    """What an object holds at any depth: each name, such as `metadata.label`, its last key as spelled, its value."""
+    if isinstance(value, str) and value.startswith("{"):
+        with suppress(ValueError):
+            value = parse_nested(value)
+    for key, part in value.items() if isinstance(value, dict) else ():
+        path = f"{name}.{column_name(str(key))}"
+        yield from nested_fields(path, part) if isinstance(part, dict) else [(path, str(key), part)]
 
 
 def map_text(value: Any, change: Callable[[str], str]) -> Any:

@@ -56,6 +56,10 @@ def test_a_reply_without_a_label_among_labelled_ones_is_not_imitated(load_rows):
         ("isCorrect", True, False, {"label": "isCorrect"}),
         ("toxic", 0, 1, {"label": "toxic", "good": "0", "bad": "1"}),
         ("review", "accepted", "rejected", {"label": "review"}),
+        ("userRating", 5, 1, {"score": "userRating", "min_score": "3"}),
+        ("thumbsUp", True, False, {"label": "thumbsUp"}),
+        ("status", "approved", "rejected", {"label": "status", "good": "approved"}),
+        ("result", "pass", "fail", {"label": "result", "good": "pass", "bad": "fail"}),
         ("loss_weight", 1.0, 0.0, {"label": "loss_weight"}),
         ("rating", 4, 3, {"min_score": "4"}),
         ("user_stars", 5, 1, {"score": "user_stars", "min_score": "2.5"}),
@@ -70,6 +74,45 @@ def test_a_verdict_that_is_not_understood_is_refused_until_it_is_mapped(load_row
     assert imitated(load_rows(*rows, **mapping)) == ["Pacific"]
     ignored = load_rows(*rows, unused=column)
     assert (imitated(ignored), ignored.unread()) == (["Pacific", "Go away"], [f"the column {column}"])
+
+
+@pytest.mark.parametrize("spell", [dict, json.dumps])
+def test_a_verdict_inside_an_object_is_refused_until_it_is_mapped(load_rows, spell):
+    rows = marked("completion", "metadata", spell({"label": "good"}), spell({"label": "bad"}))
+    with pytest.raises(UserError, match=r"label=metadata\.label"):
+        load_rows(*rows).demonstrations()
+    assert imitated(load_rows(*rows, label="metadata.label")) == ["Pacific"]
+    for unused in ("metadata", "metadata.label"):
+        assert len(imitated(load_rows(*rows, unused=unused))) == 2
+
+
+def rated(column, good, bad):
+    answers = [("Rude", 5, bad), ("Kind", 4, good), ("Dull", 1, good)]
+    return [{"prompt": "Hi", "completion": text, "score": score, column: mark} for text, score, mark in answers]
+
+
+def test_a_label_outweighs_a_rating(load_rows):
+    data = load_rows(*rated("label", True, False))
+    assert imitated(data) == ["Kind"]
+    assert [each.answers for each in data.comparisons()] == [("Kind", "Dull")]
+    assert data.dropped == {"rating and label disagree": 2}
+
+
+@pytest.mark.parametrize("mapping", [{}, {"score": "score"}, {"min_score": "4"}, {"score": "score", "min_score": "4"}])
+def test_a_flag_beside_a_rating_is_refused_until_it_is_mapped(load_rows, mapping):
+    rows = rated("flagged", False, True)
+    if mapping.keys() != {"min_score"}:
+        assert imitated(load_rows(*rated("helpfulness", 4, 2), **mapping))
+    with pytest.raises(UserError, match="label=flagged"):
+        load_rows(*rows, **mapping).demonstrations()
+    assert imitated(load_rows(*rows, **mapping, label="flagged", good="false", bad="true")) == ["Kind"]
+
+
+def test_flags_beside_a_list_of_rated_answers_are_refused(load_rows):
+    row = {"prompt": "Hi", "responses": ["Rude", "Dull"], "scores": [5, 1], "flagged": [True, False]}
+    other = row | {"prompt": "Ho", "flagged": [False, False]}
+    with pytest.raises(UserError, match=r"Remove those replies.*unused=flagged"):
+        load_rows(row, other).demonstrations()
 
 
 def test_a_verdict_that_every_row_shares_is_doubted_only_if_it_is_bad(load_rows):
@@ -137,6 +180,7 @@ def two(row):
         ({"messages": [user("Shorten it."), bot("Shade")], "passage": "On {}"}, "passage", {"input": "passage"}),
         ({"prompt": [user("Shorten it.")], "input": "On {}", "output": "Shade"}, "input", {"input": "input"}),
         ({"prompt": "Hello", "system_message": "You know {}."}, "system_message", {"system": "system_message"}),
+        ({"prompt": "Hello", "systemPrompt": "You know {}."}, "systemprompt", {"system": "systemprompt"}),
     ],
 )
 def test_text_that_would_miss_the_prompt_is_refused_with_a_mapping_that_brings_it_there(
@@ -147,7 +191,7 @@ def test_text_that_would_miss_the_prompt_is_refused_with_a_mapping_that_brings_i
         load_rows(*two(row))
     first, second = (text_of(prompt.content) for prompt in load_rows(*two(row), **mapping).prompts())
     assert "moss" in first and "ferns" in second
-    assert load_rows(*two(row), unused=column).unread() == [f"the column {column}"]
+    assert load_rows(*two(row), unused=column).unread()[0].lower() == f"the column {column}"
 
 
 @pytest.mark.parametrize(
