@@ -81,8 +81,9 @@ class Data:
 
     def demonstrations(self) -> list[Demonstration]:
         """The replies to imitate."""
-        self._check_doubt()
-        return self.replies()
+        imitated = self.as_demonstrations()
+        imitated._check_doubt()
+        return imitated.replies()
 
     def replies(self) -> list[Demonstration]:
         """The same for scoring, where it does not matter if some are bad."""
@@ -168,6 +169,8 @@ def _interpret(table: Table, mapping: Mapping[str, str]) -> Data:
 
     data = parsed(layout.kind, layout.parse(rows))
     best = parsed("demonstrations", layout.parse_best(rows)) if layout.parse_best else None
+    if best and (unsure := layout.doubt_best(rows)):
+        best = replace(best, doubt=str(columns.error(unsure)))
     if best and best.examples and not data.examples:
         data, best = best, None
     if not data.examples:

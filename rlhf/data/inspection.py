@@ -116,7 +116,7 @@ def inspect(data: Data, codec: Codec | None, max_tokens: int) -> Inspection:
         columns=data.columns,
         passed_on=data.passed_on,
         unused=data.unused,
-        best={"kept": len(data.best.examples), **data.best.dropped} if data.best else None,
+        best={"kept": len(data.best.examples), **data.best.dropped} if data.best and not data.best.doubt else None,
         rows=data.rows,
         kept=len(data.examples) - sum(view.encoded.dropped.values()),
         dropped=dict(Counter(data.dropped) + Counter(view.encoded.dropped)),

@@ -9,7 +9,7 @@ from typing import Literal
 
 from rlhf.data.columns import ANSWER_FIELDS, CONVERSATION_COLUMNS, PROMPT_FIELDS, Columns, Fields
 from rlhf.data.examples import Example
-from rlhf.data.ratings import Rated, best, pairs, rated_lists, rated_rows
+from rlhf.data.ratings import Rated, best, doubt_about_scale, pairs, rated_lists, rated_rows
 from rlhf.data.rows import (
     attempt,
     heeding,
@@ -41,6 +41,8 @@ class Layout:
     parse: Parser
     parse_best: Parser | None = None
     """For rated answers, those that are fit to imitate."""
+    doubt_best: Callable[[Sequence[Fields]], str | None] = lambda rows: None
+    """Why `parse_best` may choose wrongly."""
 
 
 def recognise(columns: Columns) -> Layout:
@@ -127,5 +129,10 @@ def _rated(
 ) -> Layout:
     fields = (*PROMPT_FIELDS, *fields, "margin")
     return Layout(
-        name, "preferences", fields, lambda rows: pairs(group(rows)), lambda rows: best(group(rows), columns.min_score)
+        name,
+        "preferences",
+        fields,
+        lambda rows: pairs(group(rows)),
+        lambda rows: best(group(rows), columns.min_score),
+        lambda rows: doubt_about_scale(group(rows)) if columns.min_score is None else None,
     )

@@ -31,6 +31,7 @@ _PRAISE = re.compile(
 )
 _BLAME = re.compile(r"(is)?(bad|incorrect|wrong|undesirable|rejected|harmful|toxic(ity)?|unsafe|flagged|mask(ed)?)")
 _FAILURE = re.compile(rf"{_BLAME.pattern}|fail(ed|ure)?|reject|declined|denied|disliked?|thumbs_?down")  # as a value
+_RATING = re.compile(r"ratings?|scores?|stars|grade")
 _MOST_VERDICTS = 6  # a column with more distinct values holds something else
 _NUMBER = re.compile(r"-?\d+(\.\d+)?")
 # The last word in the name of a column that says where a row comes from. The second kind may also hold a prompt.
@@ -204,6 +205,8 @@ def _judges(columns: Columns, header: str, values: set[str]) -> bool:
         return True
     if not blames and not _named(_PRAISE, header):
         return False
+    if not blames and _named(_RATING, header) and all(map(_NUMBER.fullmatch, values)):
+        return True  # a rating that every row shares may be the lowest
     return len(values) > 1 or columns.labels.get(min(values)) == ("good" if blames else "bad")
 
 

@@ -22,6 +22,7 @@ class Rated:
     row: Fields
     answer: Content
     score: float | None
+    is_rank: bool = False
     objection: str = ""  # from its label
 
 
@@ -30,7 +31,7 @@ def rated_lists(rows: Sequence[Fields]) -> list[list[Rated]]:
     return [[Rated(row, *each) for each in _read_list(row)] for row in rows]
 
 
-def _read_list(row: Fields) -> list[tuple[Content, float | None]]:
+def _read_list(row: Fields) -> list[tuple[Content, float | None, bool]]:
     field = "ranked" if "ranked" in row.columns else "answers"
     if not row.has(field):
         return []
@@ -39,14 +40,15 @@ def _read_list(row: Fields) -> list[tuple[Content, float | None]]:
         return row.read(field, lambda value: [_read_object(row, item) for item in parse_list(value)])
     answers = row.read(field, lambda value: list(map(row.columns.messages.content, parse_list(value))))
     if by == "ranked":
-        return [(answer, -position) for position, answer in enumerate(answers)]
+        return [(answer, -position, True) for position, answer in enumerate(answers)]
     numbers = row.read(by, lambda value: list(map(parse_number, parse_list(value))))
     if len(numbers) != len(answers):
         raise row.error(by, f"{len(numbers)} values for {len(answers)} answers")
-    return [(answer, -n if n and by == "ranks" else n) for answer, n in zip(answers, numbers, strict=True)]
+    is_rank = by == "ranks"
+    return [(answer, -n if n and is_rank else n, is_rank) for answer, n in zip(answers, numbers, strict=True)]
 
 
-def _read_object(row: Fields, value: Any) -> tuple[Content, float | None]:
+def _read_object(row: Fields, value: Any) -> tuple[Content, float | None, bool]:
     item = {column_name(key): part for key, part in value.items()} if isinstance(value, dict) else {}
     text = next((key for key in ("response", "answer", "completion", "text", "content") if key in item), None)
     by = next((key for key in ("score", "rating", "reward", "overall_score", "rank") if key in item), None)
@@ -54,7 +56,7 @@ def _read_object(row: Fields, value: Any) -> tuple[Content, float | None]:
         raise ValueError("the answers have no order. Map scores or ranks, or map ranked if the best comes first")
     answer, number = row.columns.messages.content(item.pop(text)), parse_number(item.pop(by))
     row.columns.messages.note(item)
-    return answer, -number if number and by == "rank" else number
+    return answer, -number if number and by == "rank" else number, by == "rank"
 
 
 def rated_rows(rows: Sequence[Fields], by: str, *, labelled: bool) -> list[list[Rated]]:
@@ -64,7 +66,7 @@ def rated_rows(rows: Sequence[Fields], by: str, *, labelled: bool) -> list[list[
         number = row.read(by, parse_number)
         context = (row.read(field, str) for field in PROMPT_FIELDS[1:] if row.has(field))
         score = -number if number and by == "rank" else number
-        rated = Rated(row, row.content("completion"), score, objection=objection(row) if labelled else "")
+        rated = Rated(row, row.content("completion"), score, by == "rank", objection(row) if labelled else "")
         groups.setdefault(str([row.content("prompt"), *context]), []).append(rated)
     return list(groups.values())
 
@@ -100,7 +102,7 @@ def best(prompts: list[list[Rated]], min_score: float | None) -> Iterator[Exampl
     scores = [each.score for answers in prompts for each in answers if each.score is not None]
     middle = (min(scores, default=0) + max(scores, default=0)) / 2
     for answers in prompts:
-        top = max((each.score for each in answers if each.score is not None and not each.objection), default=0)
+        top = _top(answers)
         for each in answers:
             if each.objection:
                 yield each.objection
@@ -112,3 +114,38 @@ def best(prompts: list[list[Rated]], min_score: float | None) -> Iterator[Exampl
                 yield "not the best answer" if each.score < top else "rated in the lower half of the scale"
             else:
                 yield attempt(demonstration, each.row, each.answer)
+
+
+def _top(answers: list[Rated]) -> float:
+    return max((each.score for each in answers if each.score is not None and not each.objection), default=-math.inf)
+
+
+def doubt_about_scale(prompts: list[list[Rated]]) -> str | None:
+    """Why the lowest and highest rating may not be the ends of one scale, which `best` takes them for."""
+    files: dict[str, list[float]] = {}
+    for each in (each for answers in prompts for each in answers):
+        if each.score is not None and not each.is_rank:
+            files.setdefault(each.row.row.file, []).append(each.score)
+    if not (scores := sorted(score for part in files.values() for score in part)):
+        return None
+    low, high = scores[0], scores[-1]
+    tops = [top for top in map(_top, prompts) if top > -math.inf]
+
+    def matters(start: float, end: float) -> bool:
+        """Whether other answers would be imitated on this scale."""
+        return any((2 * top < start + end) != (2 * top < low + high) for top in tops)
+
+    ask = "Set columns to min_score=NUMBER, the lowest rating to imitate."
+    if high - low <= 1 and not low < 0.5 < high:  # from 0 to 1 is a whole scale
+        return f"the ratings run only from {low:g} to {high:g}, which does not show their scale. {ask}"
+    for file, part in files.items():
+        if max(part) - min(part) < 0.75 * (high - low) and any(2 * top < low + high for top in tops):
+            return (
+                f"the ratings run from {low:g} to {high:g}, but in {file} from {min(part):g} to {max(part):g}. "
+                f"Put the files on one scale if they are not. {ask}"
+            )
+    few = max(1, len(scores) // 20)
+    for start, end in ((low, scores[-few - 1]), (scores[few], high)) if len(scores) > 3 else ():
+        if 0 < end - start < (high - low) / 2 and matters(start, end):
+            return f"the ratings run from {low:g} to {high:g}, but nearly all from {start:g} to {end:g}. {ask}"
+    return None

@@ -18,6 +18,11 @@ class Row:
     values: dict[str, Any]
     spreadsheet: bool = False
 
+    @property
+    def file(self) -> str:
+        """The place without its line or row number."""
+        return self.place.rpartition(", ")[0]
+
 
 @dataclass(frozen=True)
 class Table:
