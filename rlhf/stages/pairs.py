@@ -14,7 +14,7 @@ from rlhf.models import Policy
 from rlhf.runtime.storage import json_line, write_text
 from rlhf.stages.cut_replies import cut_column
 from rlhf.stages.stage import Stage
-from rlhf.train.answers import answer
+from rlhf.train.answers import Answer, answer
 from rlhf.train.order import shuffled
 
 
@@ -22,6 +22,15 @@ class _Rated(NamedTuple):
     text: str
     reward: float
     cut: bool  # at max_new_tokens
+    reasoning: bool  # still, when it ended
+
+
+def _ends_in_thought(each: Answer, codec: data.Codec) -> bool:
+    """Stored as text, such a reply would be trained as an answer after a thought that it never closed."""
+    if not each.completion.reasoning or "</think>" in each.completion.reply:
+        return False
+    prompt = each.transcript.ids[: each.transcript.spans[0][0]]
+    return not codec.reply_message(each.reply.ids, prompt)["content"].strip()
 
 
 class Pairs(Stage[PairsSettings]):
@@ -45,7 +54,12 @@ class Pairs(Stage[PairsSettings]):
             )
             scores = reward([each.completion for each in answers])
             rated = [
-                _Rated(str(each.completion.reply), score.total, not each.reply.stopped)
+                _Rated(
+                    str(each.completion.reply),
+                    score.total,
+                    not each.reply.stopped,
+                    _ends_in_thought(each, policy.codec),
+                )
                 for each, score in zip(answers, scores, strict=True)
             ]
             return [rated[start : start + count] for start in range(0, len(rated), count)]
@@ -55,7 +69,8 @@ class Pairs(Stage[PairsSettings]):
         rows = [row for prompt, rated in groups for row in self._rows(prompt.prompt, rated, left_out)]
         line = ", ".join([f"{len(rows)} pairs", *(f"{number} left out ({why})" for why, number in left_out.items())])
         if not rows:
-            raise UserError(f"the reward preferred no reply to another: {line}")
+            advice = ". Raise max_new_tokens." if "cut while reasoning" in left_out else ""
+            raise UserError(f"the reward preferred no reply to another: {line}{advice}")
         self.write(lambda: write_text(self.staging / self.OUTPUTS[0], "".join(map(json_line, rows))))
         self.terminal.say(f"pairs: {line}")
         if cut := sum(each.cut for _, rated in groups for each in rated):
@@ -67,8 +82,10 @@ class Pairs(Stage[PairsSettings]):
             return reply if isinstance(prompt.content, str) else [{"role": "assistant", "content": reply}]
 
         for pair in combinations(rated, 2):
-            (rejected, low, low_cut), (chosen, high, high_cut) = sorted(pair, key=lambda each: each.reward)
-            if math.isnan(high - low):
+            (rejected, low, low_cut, _), (chosen, high, high_cut, _) = sorted(pair, key=lambda each: each.reward)
+            if any(each.reasoning for each in pair):
+                left_out["cut while reasoning"] += 1
+            elif math.isnan(high - low):
                 left_out["no reward"] += 1
             elif not (chosen.strip() and rejected.strip()):
                 left_out["empty reply"] += 1
