@@ -10,7 +10,7 @@ from typing import Any, Literal
 from rlhf.data.control import ControlTokens
 from rlhf.data.examples import Content, Ids, Message, Unusable
 from rlhf.data.responses import Responses
-from rlhf.data.template import Template, borrow_template, built_in_template, template_text
+from rlhf.data.template import Template, borrow_template, built_in_template, template_text, with_defaults
 from rlhf.data.tokens import Tokens
 from rlhf.data.turns import as_reply, as_turns, split_reasoning, text_of
 from rlhf.errors import UserError
@@ -153,6 +153,11 @@ class TextFormat:
         if self._built_in and (self.strings_are_turns or "chat" in self._used):
             (folder / "chat_template.jinja").write_text(self._built_in, encoding="utf-8")
             format = "raw" if format == "auto" else format
+        if self._template.kwargs:  # a server reads the template, and none of our keys
+            for file in (*folder.glob("chat_template.jinja"), *folder.glob("additional_chat_templates/*.jinja")):
+                file.write_text(
+                    with_defaults(file.read_text(encoding="utf-8"), self._template.kwargs), encoding="utf-8"
+                )
         path = folder / "tokenizer_config.json"
         config = json.loads(path.read_text(encoding="utf-8")) | {_FORMAT_KEY: format}
         config.pop(_KWARGS_KEY, None)

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from rlhf.data.examples import Message
-from rlhf.data.template import Template
+from rlhf.data.template import Template, split_defaults
 from rlhf.data.tokens import Tokens
 from rlhf.data.turns import REASONING_KEYS, split_reasoning
 
@@ -63,6 +63,8 @@ class Responses:
         if tokenizer.chat_template and not tokenizer.response_template:
             from trl.chat_template_utils import add_response_schema
 
+            if isinstance(tokenizer.chat_template, str):  # TRL knows a template by its exact text
+                tokenizer.chat_template = split_defaults(tokenizer.chat_template)[1]
             with suppress(ValueError):
                 add_response_schema(tokenizer)
         fields = (tokenizer.response_template or {}).get("fields", {})

@@ -26,6 +26,7 @@ _BUILT_IN = """\
 _CONTROL_TOKEN = re.compile(r"<[|｜][^\s<>'\"]+[|｜]>|<\|\w+>|<\w+\|>|<(?:start|end)_of_\w+>")
 _EMPTY_THOUGHT = re.compile(r"\A\s*<think>\s*</think>\s*")
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_DEFAULT = re.compile(r"\{%- set (\w+) = \1 if \1 is defined else .* %\}\n")
 _SYSTEM: Message = {"role": "system", "content": "probe-system"}
 _QUESTION: Message = {"role": "user", "content": "probe-question"}
 _ANSWER: Message = {"role": "assistant", "content": "probe-answer"}
@@ -42,6 +43,22 @@ def template_text(tokenizer: Any) -> str:
     """The source of the tokenizer's template, with that of its named variants such as `tool_use`."""
     template = tokenizer.chat_template
     return "\n".join(template.values()) if isinstance(template, dict) else template or ""
+
+
+def with_defaults(source: str, kwargs: Mapping[str, Any]) -> str:
+    """The template with a first line for each argument, so that whoever passes none gets these values."""
+    lines, body = split_defaults(source)
+    for name, value in kwargs.items():
+        lines[name] = f"{{%- set {name} = {name} if {name} is defined else {value!r} %}}\n"
+    return "".join(lines.values()) + body
+
+
+def split_defaults(source: str) -> tuple[dict[str, str], str]:
+    """The lines that `with_defaults` wrote, by argument, and the template as it was before."""
+    lines = {}
+    while line := _DEFAULT.match(source):
+        lines[line[1]], source = line[0], source[line.end() :]
+    return lines, source
 
 
 def borrow_template(tokenizer: Any, source: str) -> None:

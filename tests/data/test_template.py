@@ -65,6 +65,27 @@ def test_a_saved_codec_keeps_its_template_kwargs(codec_with, tmp_path):
     assert prompt_text(changed, Prompt("Hi")).endswith("assistant\n")
 
 
+def test_a_saved_template_defaults_to_the_latest_kwargs_for_any_reader(codec_with, chat, tmp_path):
+    def served(folder, **kwargs):
+        tokenizer = AutoTokenizer.from_pretrained(tmp_path / folder)
+        assert tokenizer.chat_template.count("set enable_thinking") == 1
+        return tokenizer.apply_chat_template(chat("Hi"), add_generation_prompt=True, tokenize=False, **kwargs)
+
+    codec = codec_with("qwen3", chat_template_kwargs=OFF)
+    codec.save(tmp_path / "first")
+    for folder, kwargs in (("second", {}), ("on", {"enable_thinking": True})):
+        Codec(AutoTokenizer.from_pretrained(tmp_path / "first"), chat_template_kwargs=kwargs).save(tmp_path / folder)
+    assert served("first") == served("second") == prompt_text(codec, Prompt("Hi"))
+    assert served("on") == served("first", enable_thinking=True) == prompt_text(codec_with("qwen3"), Prompt("Hi"))
+
+
+def test_reasoning_in_a_channel_is_still_found_after_defaults_are_saved(codec_with, tmp_path):
+    codec_with("gptoss", chat_template_kwargs={"reasoning_effort": "low"}).save(tmp_path)
+    codec = Codec(AutoTokenizer.from_pretrained(tmp_path))
+    text = "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant<|channel|>final<|message|>Four."
+    assert codec.reply_text(codec.tokenizer.encode(text, add_special_tokens=False)) == "Four."
+
+
 def test_an_argument_that_the_template_does_not_read_is_refused(codec_with):
     with pytest.raises(UserError, match="enable_thinkng"):
         codec_with("qwen3", chat_template_kwargs={"enable_thinkng": False})
