@@ -145,7 +145,8 @@ def doubt_about_scale(prompts: list[list[Rated]]) -> str | None:
                 f"Put the files on one scale if they are not. {ask}"
             )
     few = max(1, len(scores) // 20)
-    for start, end in ((low, scores[-few - 1]), (scores[few], high)) if len(scores) > 3 else ():
+    # Low ratings are often rare, so they are strays only below zero, where -99 may stand for none.
+    for start, end in ((low, scores[-few - 1]), (scores[few] if low < 0 else low, high)) if len(scores) > 3 else ():
         if 0 < end - start < (high - low) / 2 and matters(start, end):
             return f"the ratings run from {low:g} to {high:g}, but nearly all from {start:g} to {end:g}. {ask}"
     return None

@@ -74,7 +74,9 @@ SEVERAL_TURNS = [
 )
 def test_the_same_pair_gives_the_same_ids_in_every_layout(load_rows, tokenizer_named, turns, row):
     tokenizer = tokenizer_named("instruct")
-    (item,) = Codec(tokenizer).encode_comparisons(load_rows(row).comparisons(), 999, purpose="reward").items
+    (item,) = (
+        Codec(tokenizer).encode_comparisons(load_rows(row, repeat="cut").comparisons(), 999, purpose="reward").items
+    )
     (pair,) = item.comparison.pairs
     for position, answer in ((pair.chosen, GOOD), (pair.rejected, BAD)):
         expected = tokenizer.apply_chat_template([*turns, bot(answer)])["input_ids"]

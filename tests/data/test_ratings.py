@@ -70,3 +70,7 @@ def test_files_on_different_scales_are_refused(tmp_path):
     with pytest.raises(UserError, match=r"a\.json from 1 to 5.*min_score=NUMBER"):
         load([tmp_path / "a.json", tmp_path / "b.json"]).demonstrations()
     assert len(load([tmp_path / "a.json", tmp_path / "c.json"]).demonstrations()) == 2
+
+
+def test_a_rare_low_rating_is_no_stray(load_rows):
+    assert [demo.reply for demo in load_rows(*rated((5, 4), (4, 1))).demonstrations()] == ["A5", "A4"]

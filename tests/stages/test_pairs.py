@@ -8,7 +8,7 @@ from tests import tiny
 REPLIES = ["Hm</think>Yes", "So</think>No, never", "Let me see"]
 
 
-def test_a_reply_that_ends_in_the_thought_that_the_cue_opened_is_left_out(model, tmp_path, monkeypatch):
+def test_a_reply_that_ends_in_the_thought_that_the_cue_opened_is_left_out(model, tmp_path, monkeypatch, capsys):
     def sample(self, prompts, seeds, **sampling):
         encode = self.policy.codec.tokenizer.encode
         return [SimpleNamespace(ids=tuple(encode(text, add_special_tokens=False)), stopped=False) for text in REPLIES]
@@ -29,4 +29,4 @@ def test_a_reply_that_ends_in_the_thought_that_the_cue_opened_is_left_out(model,
     assert main(["pairs", *tiny.flags(settings)]) == 0
     (row,) = map(json.loads, (tmp_path / "out" / "pairs.jsonl").read_text().splitlines())
     assert {row["chosen"], row["rejected"]} == set(REPLIES[:2])
-    assert '"cut while reasoning": 2' in (tmp_path / "out" / "report.json").read_text()
+    assert "2 left out (cut while reasoning)" in capsys.readouterr().out
