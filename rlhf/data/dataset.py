@@ -9,7 +9,7 @@ from functools import cached_property
 from os import PathLike
 from typing import Any, cast
 
-from rlhf.data.columns import PROMPT_FIELDS, Columns, Fields, known_columns, mapped_columns
+from rlhf.data.columns import PROMPT_FIELDS, Columns, Fields, known_columns, mapped_columns, with_nested
 from rlhf.data.examples import (
     MAX_ANSWERS,
     Comparison,
@@ -23,7 +23,7 @@ from rlhf.data.examples import (
 )
 from rlhf.data.layouts import EXPECTED, Kind, recognise
 from rlhf.data.leftovers import check_prompts, doubt_about_replies, leftovers
-from rlhf.data.repeats import mostly_repeat, without_repeat
+from rlhf.data.repeats import without_repeats
 from rlhf.data.sources import joined, read_source
 from rlhf.data.tables import Table, column_name
 from rlhf.data.turns import last_prompt, shared_opening
@@ -81,8 +81,9 @@ class Data:
 
     def demonstrations(self) -> list[Demonstration]:
         """The replies to imitate."""
-        self._check_doubt()
-        return self.replies()
+        imitated = self.as_demonstrations()
+        imitated._check_doubt()
+        return imitated.replies()
 
     def replies(self) -> list[Demonstration]:
         """The same for scoring, where it does not matter if some are bad."""
@@ -136,6 +137,7 @@ def load(
         raise UserError("data names no file.")
     mapping = columns or {}
     tables = joined([table for name in names for table in read_source(name, split, known_columns(mapping))])
+    tables = [with_nested(table, mapping) for table in tables]
     found = dict.fromkeys(name for table in tables for name in table.headers)
     for wanted, name in mapped_columns(mapping).items():
         if found and name not in found:
@@ -157,13 +159,18 @@ def _interpret(table: Table, mapping: Mapping[str, str]) -> Data:
 
     def parsed(kind: Kind, results: Iterable[Example | str]) -> Data:
         name, dropped = layout.name, Counter({"empty row": len(table.rows) - len(filled)})
-        examples = _usable(results, dropped)
-        if mostly_repeat(examples):
-            name, examples = f"{name}, repeating the prompt", _usable(map(without_repeat, examples), dropped)
-        return Data(table.source, kind, name, len(table.rows), dict(+dropped), columns.found, examples)
+        results, cut = without_repeats(_usable(results, dropped), columns)
+        examples, unused = _usable(results, dropped), []
+        if cut:
+            name, unit = f"{name}, repeating the prompt", "pairs" if kind == "preferences" else "rows"
+            unused = [f"the repeat of the prompt that opens the replies of {cut} {unit} (repeat=keep keeps it)"]
+        counts = dict(+dropped)
+        return Data(table.source, kind, name, len(table.rows), counts, columns.found, examples, unused=tuple(unused))
 
     data = parsed(layout.kind, layout.parse(rows))
     best = parsed("demonstrations", layout.parse_best(rows)) if layout.parse_best else None
+    if best and (unsure := layout.doubt_best(rows)):
+        best = replace(best, doubt=str(columns.error(unsure)))
     if best and best.examples and not data.examples:
         data, best = best, None
     if not data.examples:
@@ -178,9 +185,13 @@ def _interpret(table: Table, mapping: Mapping[str, str]) -> Data:
         *(f"the message field {name}" for name in sorted(columns.messages.unused)),
         *table.unused,
     )
-    account: dict[str, Any] = {"passed_on": passed_on, "unused": unused, "doubt": doubt_about_replies(columns, layout)}
+    doubt = doubt_about_replies(columns, layout)
     check_prompts(columns, layout, data.examples)
-    return replace(data, best=best and replace(best, **account), **account)
+
+    def accounted(part: Data) -> Data:
+        return replace(part, passed_on=passed_on, unused=unused + part.unused, doubt=doubt or part.doubt)
+
+    return replace(accounted(data), best=best and accounted(best))
 
 
 def _usable(results: Iterable[Example | str], dropped: Counter[str]) -> list[Example]:

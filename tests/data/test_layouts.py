@@ -74,7 +74,9 @@ SEVERAL_TURNS = [
 )
 def test_the_same_pair_gives_the_same_ids_in_every_layout(load_rows, tokenizer_named, turns, row):
     tokenizer = tokenizer_named("instruct")
-    (item,) = Codec(tokenizer).encode_comparisons(load_rows(row).comparisons(), 999, purpose="reward").items
+    (item,) = (
+        Codec(tokenizer).encode_comparisons(load_rows(row, repeat="cut").comparisons(), 999, purpose="reward").items
+    )
     (pair,) = item.comparison.pairs
     for position, answer in ((pair.chosen, GOOD), (pair.rejected, BAD)):
         expected = tokenizer.apply_chat_template([*turns, bot(answer)])["input_ids"]
@@ -234,9 +236,9 @@ def test_what_cannot_be_understood_is_refused_with_the_cause(load_rows, row, col
 
 
 def test_replies_that_mostly_repeat_their_prompt_lose_the_repeat(load_rows):
-    rows = [("It was", "It was fine"), ("We ate ", "We ate."), ("So", "So"), ("Then", " we left")]
+    rows = [("It was", "It was fine"), ("We ate ", "We ate."), ("So", "So"), ("Then", " we left"), ("I", "I sat")]
     data = load_rows(*({"prompt": prompt, "completion": text} for prompt, text in rows))
-    expected = [("It was", " fine"), ("We ate", "."), ("Then", " we left")]
+    expected = [("It was", " fine"), ("We ate", "."), ("Then", " we left"), ("I", " sat")]
     assert [(demo.prompt.content, demo.reply) for demo in data.examples] == expected
     assert data.dropped == {"empty answer": 1}
 
