@@ -13,14 +13,15 @@ _IN_WORD = re.compile(r"[^\W\u0e00-\U0010ffff]['’]?[^\W\u0e00-\U0010ffff]")
 def without_repeats(examples: list[Example], columns: Columns) -> tuple[list[Example | str], int]:
     """The examples as the mapping or else the whole file calls for, and how many of them were cut.
 
-    One row cannot tell, since a reply to "Hello" may well begin with "Hello".
+    One row cannot tell, since a reply to "Hello" may well begin with "Hello". Pairs that hold whole texts are a
+    common layout, so for them the cut is no guess.
     """
     asked = columns.mapped.get("repeat")
     if asked not in (None, "cut", "keep"):
         raise columns.error(f"repeat in the column mapping is cut or keep, not {asked!r}.")
     if asked == "keep" or (not asked and columns.mapped.keys() & {"completion", "chosen"}):
         return list(examples), 0
-    results = [_without_repeat(example, guessed=not asked) for example in examples]
+    results = [_without_repeat(each, guessed=not asked and isinstance(each, Demonstration)) for each in examples]
     cut = sum(new is not old and not isinstance(new, str) for new, old in zip(results, examples, strict=True))
     return (results, cut) if asked or 2 * cut > len(examples) else (list(examples), 0)
 

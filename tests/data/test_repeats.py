@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import pytest
 
 from rlhf.data import Codec
@@ -33,7 +35,7 @@ def test_a_script_without_spaces_is_cut_anywhere(load_rows):
 
 
 @pytest.mark.parametrize("row", [SUM, PAIR])
-def test_a_cut_is_reported_and_for_a_chat_model_must_be_asked_for(load_rows, tokenizer_named, row):
+def test_a_cut_is_reported_and_for_a_chat_models_demonstrations_must_be_asked_for(load_rows, tokenizer_named, row):
     def encode(data, format):
         codec = Codec(tokenizer_named("bytes"), format=format)
         if row is SUM:
@@ -44,5 +46,5 @@ def test_a_cut_is_reported_and_for_a_chat_model_must_be_asked_for(load_rows, tok
     for data in (guessed, asked):
         assert data.demonstrations()[0].reply == " = 7" and "repeat of the prompt" in data.unread()[0]
     assert encode(guessed, "raw") and encode(asked, "chat")
-    with pytest.raises(UserError, match=r"repeat=keep.*repeat=cut"):
+    with pytest.raises(UserError, match=r"repeat=keep.*repeat=cut") if row is SUM else nullcontext():
         encode(guessed, "chat")
