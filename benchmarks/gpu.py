@@ -35,7 +35,7 @@ def parse() -> Namespace:
     add("--out", type=Path, required=True, metavar="DIR", help="for log.txt and results.json")
     add("--ppo-python", metavar="PATH", help="a Python with trl==1.12.0; without it, PPO runs with no peer")
     add("--minutes", type=float, default=8, help="the time limit (default: %(default)s)")
-    add("--rehearse", action="store_true", help="go on without CUDA, with small batches")
+    add("--rehearse", action="store_true", help="go on without CUDA, with a tiny model and small batches")
     return parser.parse_intermixed_args()
 
 
@@ -59,7 +59,8 @@ def speed(case: str, args: Namespace, scratch: Path, fastest: dict[str, str]) ->
     """The arguments of speed.py for a case. TRL's fastest setting is found once for each shape."""
     name, shape = case.split(":")
     alone = name in ("floor", "start-up") or (name == "ppo-gpu" and not args.ppo_python)
-    line = [ROOT / "benchmarks" / "speed.py", name if name in GPU_WORKLOADS else "grpo-gpu", "--model", shape]
+    line = [ROOT / "benchmarks" / "speed.py", name if name in GPU_WORKLOADS else "grpo-gpu", "--model"]
+    line += ["tiny" if args.rehearse else shape]
     line += ["--data", args.data.resolve(), "--shapes", scratch, "--json", scratch / "case.json", "--prompts", 64]
     line += ["--precision", "bf16", "--rounds", 1, *(["--only", "ours"] if alone else [])]
     if name.startswith("grpo") and name != UNEVEN and shape in fastest:
