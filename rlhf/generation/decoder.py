@@ -106,8 +106,10 @@ class Decoder:
         return attend
 
     def advance(self, rows: np.ndarray, most_steps: int) -> None:
-        """Gives each of `rows` at least one more token, without waiting for the device."""
-        self.backbone.refresh()  # a graph runs no Python
+        """Gives each of `rows` at least one more token, without waiting for the device.
+
+        A graph runs no Python, so after an update a `prefill` must come first, which refreshes the weights' copies.
+        """
         if self._paged_attention is None:
             starts = self.starts[rows]
             self._batch[: len(rows)] = self._send(rows)

@@ -42,6 +42,22 @@ def test_flash_attention_takes_our_arguments_and_has_a_gradient():
     assert [each.shape for each in torch.autograd.grad(mixed.sum(), (queries, keys))] == [queries.shape, keys.shape]
 
 
+@pytest.mark.parametrize(("window", "earlier_keys"), [(None, None), (1, 0), (4, 3)])
+def test_flash_attention_is_causal_and_its_window_leaves_out_the_querys_own_key(window, earlier_keys):
+    given = {}
+
+    class Spy(private.DispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            given.update(zip((each.name for each in operator._schema.arguments), args, strict=False), **kwargs or {})
+            return operator(*args, **kwargs or {})
+
+    states, bounds = torch.empty(5, 2, 8, device="meta"), torch.empty(2, dtype=torch.int32, device="meta")
+    with Spy():
+        private.flash_attention((states,) * 3, (bounds,) * 2, (3, 5), 0.5, window)
+    assert [given[name] for name in ("is_causal", "dropout_p", "scale", "max_q", "max_k")] == [True, 0, 0.5, 3, 5]
+    assert given.get("window_size_left") == earlier_keys and not given.get("window_size_right")
+
+
 def test_the_parts_of_a_split_may_be_written_to_under_autograd():
     source = torch.tensor([1.0, 2.0, 3.0], requires_grad=True)
     first, rest = private.writable_split(2 * source, [1, 2])
