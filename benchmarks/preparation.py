@@ -35,11 +35,11 @@ def finish(start: float, pairs: int) -> dict:
 def ours(path: Path, model: str, max_length: int) -> dict:
     from transformers import AutoTokenizer
 
-    from rlhf.data import Codec, load
+    from rlhf.data import Renderer, load
 
     tokenizer = AutoTokenizer.from_pretrained(model)
     start = time.perf_counter()
-    encoded = Codec(tokenizer).encode_comparisons(load(str(path)).comparisons(), max_length, purpose="reward")
+    encoded = Renderer(tokenizer).encode_comparisons(load(str(path)).comparisons(), max_length, purpose="reward")
     return finish(start, sum(len(item.comparison.pairs) for item in encoded.items))
 
 

@@ -14,9 +14,9 @@ from rlhf.config.validation import overridden, validate
 from rlhf.errors import UserError
 
 if TYPE_CHECKING:
+    from rlhf.commands.online import Online
+    from rlhf.commands.stage import Result, Stage
     from rlhf.data import Inspection
-    from rlhf.stages.online import Online
-    from rlhf.stages.stage import Result, Stage
 
 S = TypeVar("S", bound=schema.Settings)
 Config = str | Path | None
@@ -30,7 +30,7 @@ def _checked(kind: type[S], config: Config, settings: dict[str, Any], **defaults
 
 
 def _perform(stage: "Stage[Any]") -> "Result":
-    from rlhf.stages.stage import perform
+    from rlhf.commands.stage import perform
 
     return perform(stage)
 
@@ -38,7 +38,7 @@ def _perform(stage: "Stage[Any]") -> "Result":
 def run(config: Config = None, *, callbacks: Callbacks = (), **settings: Any) -> "Result":
     """Chain the stages of a recipe. A stage's own settings go in a dict: `rl={"steps": 10}`."""
     out, stages = plan(read_config(config) if config else {}, settings)
-    from rlhf.stages.chain import run_chain
+    from rlhf.commands.chain import run_chain
 
     return run_chain(out, stages, callbacks)
 
@@ -46,7 +46,7 @@ def run(config: Config = None, *, callbacks: Callbacks = (), **settings: Any) ->
 def sft(config: Config = None, *, callbacks: Callbacks = (), **settings: Any) -> "Result":
     """Fine-tune a model on demonstrations."""
     checked = _checked(schema.SFTSettings, config, settings)
-    from rlhf.stages.supervised import SFT
+    from rlhf.commands.supervised import SFT
 
     return _perform(SFT(checked, callbacks))
 
@@ -54,7 +54,7 @@ def sft(config: Config = None, *, callbacks: Callbacks = (), **settings: Any) ->
 def reward(config: Config = None, *, callbacks: Callbacks = (), **settings: Any) -> "Result":
     """Train a reward model on preferences."""
     checked = _checked(schema.RewardSettings, config, settings)
-    from rlhf.stages.supervised import RewardTraining
+    from rlhf.commands.supervised import RewardTraining
 
     return _perform(RewardTraining(checked, callbacks))
 
@@ -62,7 +62,7 @@ def reward(config: Config = None, *, callbacks: Callbacks = (), **settings: Any)
 def dpo(config: Config = None, *, callbacks: Callbacks = (), **settings: Any) -> "Result":
     """Train a model on preferences directly."""
     checked = _checked(schema.DPOSettings, config, settings)
-    from rlhf.stages.supervised import DPO
+    from rlhf.commands.supervised import DPO
 
     return _perform(DPO(checked, callbacks))
 
@@ -76,7 +76,7 @@ def _online(command: str | None, config: Config, callbacks: Callbacks, settings:
     checked = _checked(schema.OnlineSettings, config, settings, algorithm=command or "grpo")
     if command and checked.algorithm in _NAMED_BY_COMMANDS and checked.algorithm != command:
         raise UserError(f"the command is {command}, but the setting algorithm is {checked.algorithm}")
-    from rlhf.stages.online import Online
+    from rlhf.commands.online import Online
 
     return Online(checked, callbacks)
 
@@ -99,7 +99,7 @@ def rloo(config: Config = None, *, callbacks: Callbacks = (), **settings: Any) -
 def evaluate(config: Config = None, **settings: Any) -> "Result":
     """Compare models with their reference, and write the report."""
     checked = _checked(schema.EvalSettings, config, settings)
-    from rlhf.stages.evaluate import Evaluation
+    from rlhf.commands.evaluate import Evaluation
 
     return _perform(Evaluation(checked))
 
@@ -107,7 +107,7 @@ def evaluate(config: Config = None, **settings: Any) -> "Result":
 def pairs(config: Config = None, **settings: Any) -> "Result":
     """Sample a model and rank its replies with a reward, giving preference data."""
     checked = _checked(schema.PairsSettings, config, settings)
-    from rlhf.stages.pairs import Pairs
+    from rlhf.commands.pairs import Pairs
 
     return _perform(Pairs(checked))
 
@@ -115,7 +115,7 @@ def pairs(config: Config = None, **settings: Any) -> "Result":
 def score(config: Config = None, **settings: Any) -> "Result":
     """Score the replies in a file."""
     checked = _checked(schema.ScoreSettings, config, settings)
-    from rlhf.stages.score import Scoring
+    from rlhf.commands.score import Scoring
 
     return _perform(Scoring(checked))
 
@@ -123,7 +123,7 @@ def score(config: Config = None, **settings: Any) -> "Result":
 def inspect(config: Config = None, **settings: Any) -> "Inspection":
     """Show what training would see in a file."""
     checked = _checked(schema.InspectSettings, config, settings)
-    from rlhf.stages import inspection
+    from rlhf.commands import inspection
 
     return inspection.inspect(checked)
 
@@ -131,7 +131,7 @@ def inspect(config: Config = None, **settings: Any) -> "Inspection":
 def chat(config: Config = None, **settings: Any) -> None:
     """Talk to a model in the terminal."""
     checked = _checked(schema.ChatSettings, config, settings)
-    from rlhf.stages.chat import chat
+    from rlhf.commands.chat import chat
 
     chat(checked)
 
@@ -139,7 +139,7 @@ def chat(config: Config = None, **settings: Any) -> None:
 def sanity(config: Config = None, **settings: Any) -> None:
     """Check the algorithms against exact answers. A miss raises `UserError`."""
     checked = _checked(schema.SanitySettings, config, settings)
-    from rlhf.checks import run_checks
+    from rlhf.sanity_checks import run_checks
 
     run_checks(checked)
 

@@ -19,7 +19,7 @@ from rlhf.config import schema
 from rlhf.config.chain import SECTIONS, RunSettings
 from rlhf.errors import Interrupted, UserError
 from rlhf.printable import printable
-from rlhf.runtime import collector
+from rlhf.runtime import garbage
 
 _SECONDS_TO_EXIT = 20
 
@@ -61,7 +61,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         command, values = parse(sys.argv[1:] if arguments is None else arguments)
-        with collector.postponed():
+        with garbage.postponed():
             COMMANDS[command][0](**values)
         sys.stdout.flush()
     except UserError as error:

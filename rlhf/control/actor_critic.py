@@ -9,7 +9,7 @@ import torch
 from rlhf.control.environments import size_of
 from rlhf.control.network import MLP
 from rlhf.control.trajectories import Trajectory
-from rlhf.train.episodes import Decisions
+from rlhf.train.experience import Decisions
 
 
 class ActorCritic:

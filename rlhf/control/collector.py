@@ -9,7 +9,7 @@ from rlhf.control.actor_critic import ActorCritic
 from rlhf.control.environments import EnvSource, make_env
 from rlhf.control.result import CurvePoint
 from rlhf.control.trajectories import Trajectory, play
-from rlhf.train.episodes import Episode, Rollout
+from rlhf.train.experience import Draw, Experience
 
 
 class Collector:
@@ -27,7 +27,7 @@ class Collector:
         self.steps = 0
         self.curve: list[CurvePoint] = []
 
-    def collect(self, draw: int) -> Rollout[Trajectory]:
+    def collect(self, draw: int) -> Draw[Trajectory]:
         random = np.random.default_rng([self.seed, draw])
         seeds = random.integers(2**63, size=len(self.envs))[self.groups].tolist()
         trajectories = play(self.envs, seeds, partial(self.agent.sample, random=random), self.horizon)
@@ -39,7 +39,7 @@ class Collector:
             decisions = self.agent.evaluate(trajectories, entropies=False)
         logprobs, values = decisions.logprobs.split(lengths), decisions.values.split(lengths)
         episodes = [
-            Episode(
+            Experience(
                 trace=trajectory,
                 group=int(self.groups[row]),
                 logprobs=logprobs[row],
@@ -50,4 +50,4 @@ class Collector:
             )
             for row, trajectory in enumerate(trajectories)
         ]
-        return Rollout(episodes, metrics={})
+        return Draw(episodes, metrics={})

@@ -1,6 +1,5 @@
 """Users' files become typed examples, and examples become token ids."""
 
-from rlhf.data.codec import Codec
 from rlhf.data.dataset import Data, load
 from rlhf.data.examples import (
     Comparison,
@@ -16,11 +15,11 @@ from rlhf.data.examples import (
     Transcript,
 )
 from rlhf.data.inspection import Inspection, inspect
+from rlhf.data.renderer import Renderer
 from rlhf.data.splits import is_held_out, prompt_hash, split
 from rlhf.data.turns import text_of
 
 __all__ = [
-    "Codec",
     "Comparison",
     "Content",
     "Data",
@@ -33,6 +32,7 @@ __all__ = [
     "Message",
     "Pair",
     "Prompt",
+    "Renderer",
     "Transcript",
     "inspect",
     "is_held_out",

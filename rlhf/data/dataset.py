@@ -75,7 +75,7 @@ class Data:
         distinct: dict[Hashable, Prompt] = {}
         for index, pair in enumerate(self._preferences()):
             content = pair.prompt.content or shared_opening([pair.chosen, pair.rejected])
-            # A pair without even a shared opening stays, as an empty prompt for the codec to count.
+            # A pair without even a shared opening stays, as an empty prompt for the renderer to count.
             distinct.setdefault(_key(content) or index, replace(pair.prompt, content=content))
         return list(distinct.values())
 

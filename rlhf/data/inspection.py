@@ -11,9 +11,9 @@ from rich.console import Console, ConsoleOptions, RenderResult
 from rich.table import Table
 from rich.text import Text
 
-from rlhf.data.codec import Codec
 from rlhf.data.dataset import Data, to_record
 from rlhf.data.examples import Comparison, Encoded, Example, Preference, Transcript
+from rlhf.data.renderer import Renderer
 from rlhf.data.turns import text_of
 from rlhf.printable import printable
 
@@ -104,10 +104,10 @@ class _View:
     longer_wins: float | None = None
 
 
-def inspect(data: Data, codec: Codec | None, max_tokens: int) -> Inspection:
-    """Without a codec, lengths are in characters and nothing is dropped for its length."""
+def inspect(data: Data, renderer: Renderer | None, max_tokens: int) -> Inspection:
+    """Without a renderer, lengths are in characters and nothing is dropped for its length."""
     views = {"preferences": _preferences, "demonstrations": _demonstrations, "prompts": _prompts}
-    view = views[data.kind](data, codec, max_tokens)
+    view = views[data.kind](data, renderer, max_tokens)
     lengths = sorted(view.lengths)
     return Inspection(
         source=data.source,
@@ -121,41 +121,41 @@ def inspect(data: Data, codec: Codec | None, max_tokens: int) -> Inspection:
         kept=len(data.examples) - sum(view.encoded.dropped.values()),
         dropped=dict(Counter(data.dropped) + Counter(view.encoded.dropped)),
         shortened=view.encoded.shortened,
-        length_unit="tokens" if codec else "characters",
+        length_unit="tokens" if renderer else "characters",
         lengths={k: lengths[round(p / 100 * (len(lengths) - 1))] for k, p in _PERCENTILES.items() if lengths},
         longer_wins=view.longer_wins,
         examples=[to_record(example) for example in view.examples[:_EXAMPLES]],
-        rendered={name: _pieces(transcript, codec) for name, transcript in view.shown.items() if codec},
+        rendered={name: _pieces(transcript, renderer) for name, transcript in view.shown.items() if renderer},
     )
 
 
-def _prompts(data: Data, codec: Codec | None, max_tokens: int) -> _View:
+def _prompts(data: Data, renderer: Renderer | None, max_tokens: int) -> _View:
     prompts = data.prompts()
-    if codec is None:
+    if renderer is None:
         return _View(prompts, [len(text_of(prompt.content)) for prompt in prompts])
-    encoded = codec.encode_prompts(prompts, max_tokens)
+    encoded = renderer.encode_prompts(prompts, max_tokens)
     shown = {"prompt": Transcript(encoded.items[0].ids, ())} if encoded.items else {}
     return _View([item.prompt for item in encoded.items], [len(i.ids) for i in encoded.items], encoded, shown)
 
 
-def _demonstrations(data: Data, codec: Codec | None, max_tokens: int) -> _View:
+def _demonstrations(data: Data, renderer: Renderer | None, max_tokens: int) -> _View:
     demos = data.demonstrations()
-    if codec is None:
+    if renderer is None:
         return _View(demos, [len(text_of(demo.prompt.content)) + len(text_of(demo.reply)) for demo in demos])
-    encoded = codec.encode_demonstrations(demos, max_tokens)
+    encoded = renderer.encode_demonstrations(demos, max_tokens)
     kept = {id(item.origin): item.origin for item in encoded.items if item.origin}
     shown = {"demonstration": encoded.items[0]} if encoded.items else {}
     return _View(list(kept.values()), [len(item.ids) for item in encoded.items], encoded, shown)
 
 
-def _preferences(data: Data, codec: Codec | None, max_tokens: int) -> _View:
+def _preferences(data: Data, renderer: Renderer | None, max_tokens: int) -> _View:
     comparisons = data.comparisons()
-    if codec is None:
+    if renderer is None:
         sizes = [[len(text_of(c.prompt.content)) + len(text_of(a)) for a in c.answers] for c in comparisons]
         return _View(data.examples, [n for row in sizes for n in row], longer_wins=_longer_wins(comparisons, sizes))
     # An encoder has no end-of-text token, and can only be a reward model.
-    can_reply = codec.tokenizer.eos_token_id is not None
-    encoded = codec.encode_comparisons(comparisons, max_tokens, purpose="policy" if can_reply else "reward")
+    can_reply = renderer.tokenizer.eos_token_id is not None
+    encoded = renderer.encode_comparisons(comparisons, max_tokens, purpose="policy" if can_reply else "reward")
     kept = [item.comparison for item in encoded.items]
     sizes = [[len(transcript.ids) for transcript in item.transcripts] for item in encoded.items]
     pairs = (Preference(c.prompt, c.answers[p.chosen], c.answers[p.rejected], p.margin) for c in kept for p in c.pairs)
@@ -176,10 +176,10 @@ def _longer_wins(comparisons: list[Comparison], sizes: list[list[int]]) -> float
     return sum((gap > 0) + (gap == 0) / 2 for gap in gaps) / len(gaps) if gaps else None
 
 
-def _pieces(transcript: Transcript, codec: Codec) -> list[Piece]:
+def _pieces(transcript: Transcript, renderer: Renderer) -> list[Piece]:
     edges = [0, *(edge for span in transcript.spans for edge in span), len(transcript.ids)]
     # Decoding prefixes keeps the spaces that a tokenizer strips from the start of a piece.
-    texts = [codec.tokenizer.decode(list(transcript.ids[:e]), clean_up_tokenization_spaces=False) for e in edges]
+    texts = [renderer.tokenizer.decode(list(transcript.ids[:e]), clean_up_tokenization_spaces=False) for e in edges]
     pieces = (Piece(end[len(start) :], bool(n % 2)) for n, (start, end) in enumerate(pairwise(texts)))
     return [piece for piece in pieces if piece.text]
 

@@ -54,7 +54,7 @@ class Sampler:
         A completion depends on its prompt and seed alone, not on the batch or process that it ran in.
         """
         requests = [Request(prompt, seed, max_new_tokens) for prompt, seed in zip(prompts, seeds, strict=True)]
-        params = SamplingParams(temperature, self.policy.codec.stop_ids, self._keeps_states)
+        params = SamplingParams(temperature, self.policy.renderer.stop_ids, self._keeps_states)
 
         def attempt() -> list[CompletionOutput]:
             try:

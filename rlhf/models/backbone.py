@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from rlhf.data.examples import Ids
+from rlhf.distributed.cluster import Cluster
 from rlhf.kernels import private
 from rlhf.kernels.attention import Attention, send
 from rlhf.kernels.tree_attention import BlockAttention, Branch
@@ -23,7 +24,6 @@ from rlhf.models.packing import PrefixTree
 from rlhf.models.probe import Probe, padded
 from rlhf.models.projection import Projection
 from rlhf.models.verification import EXACT, patch
-from rlhf.runtime.cluster import Cluster
 
 T = TypeVar("T")
 Positions = Sequence[Sequence[int] | np.ndarray]

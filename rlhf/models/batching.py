@@ -7,8 +7,8 @@ from itertools import pairwise
 import numpy as np
 
 from rlhf.data.examples import Ids, shared_length
+from rlhf.distributed.cluster import Cluster
 from rlhf.models.packing import packed_length
-from rlhf.runtime.cluster import Cluster
 
 
 def micro_batches(

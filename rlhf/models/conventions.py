@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from rlhf.data.codec import Scoring
+from rlhf.data.renderer import Scoring
 from rlhf.models.sources import find_file
 
 CALIBRATION_KEY, SCORING_KEY = "rlhf_calibration", "rlhf_scoring"

@@ -48,10 +48,10 @@ class SharedCritic:
 class SeparateCritic:
     """A decoder with a score head, read at every token. It must have the policy's vocabulary."""
 
-    def __init__(self, scorer: RewardModel) -> None:
-        if not scorer.is_decoder:
-            raise UserError(f"{scorer.backbone.name} gives no score at each token, so set critic to shared")
-        self._scorer = scorer
+    def __init__(self, reward_model: RewardModel) -> None:
+        if not reward_model.is_decoder:
+            raise UserError(f"{reward_model.backbone.name} gives no score at each token, so set critic to shared")
+        self._scorer = reward_model
 
     @property
     def trainable(self) -> dict[str, nn.Parameter]:

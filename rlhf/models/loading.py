@@ -8,7 +8,7 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from rlhf.data import Codec
+from rlhf.data import Renderer
 from rlhf.errors import UserError
 from rlhf.kernels import private
 from rlhf.kernels.rounding import rounded
@@ -63,15 +63,15 @@ def short_name(model: str) -> str:
     return path.parent.name if path.name in ("model", "adapter") else path.name
 
 
-def load_text_side(name: str, compute: Compute, **options: Any) -> tuple[Codec, int]:
-    """A causal model's codec, with every stop token that it declares, and its context length. Reads no weights."""
+def load_text_side(name: str, compute: Compute, **options: Any) -> tuple[Renderer, int]:
+    """A causal model's renderer, with every stop token that it declares, and its context length. Reads no weights."""
     config, tokenizer = load_config(name, compute).get_text_config(), load_tokenizer(name, compute)
     declared = [getattr(config, "eos_token_id", None)]
     for source, revision in {base_of(name), (name, None)}:
         with loading(name), suppress(OSError):  # a model need not have a generation config
             declared.append(GenerationConfig.from_pretrained(source, revision=revision).eos_token_id)
     stops = [token for ids in declared if ids is not None for token in ([ids] if isinstance(ids, int) else ids)]
-    return Codec(tokenizer, stop_ids=stops, **options), context_length(config, tokenizer)
+    return Renderer(tokenizer, stop_ids=stops, **options), context_length(config, tokenizer)
 
 
 def context_length(config: Any, tokenizer: Any) -> int:

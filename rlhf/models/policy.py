@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
-from rlhf.data import Codec
+from rlhf.data import Renderer
 from rlhf.data.examples import Transcript
 from rlhf.errors import UserError
 from rlhf.kernels.attention import send
@@ -50,18 +50,18 @@ class Policy:
     def __init__(
         self,
         model: Any,
-        codec: Codec,
+        renderer: Renderer,
         compute: Compute,
         lora_rank: int | None = None,
         token_rows: Sequence[int] = (),
         *,
         grown: bool = False,
     ) -> None:
-        self.model, self.codec, self.compute = model, codec, compute
+        self.model, self.renderer, self.compute = model, renderer, compute
         with loading(model.name_or_path):
-            probe = Probe.of(model, codec.tokenizer, trains=lora_rank is not None)
+            probe = Probe.of(model, renderer.tokenizer, trains=lora_rank is not None)
             _check_language_model(probe)
-        self.weights = Weights(model, lora_rank, token_rows, codec.stop_ids, grown=grown)
+        self.weights = Weights(model, lora_rank, token_rows, renderer.stop_ids, grown=grown)
         self.backbone = prepare(probe, compute)
         self.head = Head(model.get_output_embeddings(), self.backbone.config, self.backbone.mode)
         _prepare_head(self.head, self.backbone, compute)
@@ -77,16 +77,16 @@ class Policy:
         as_reference: bool = False,
         **text_options: Any,
     ) -> Self:
-        """`lora_rank` 0 trains all weights, and None loads the model for use only. `text_options` are the codec's.
+        """`lora_rank` 0 trains all weights, and None loads the model for use only. `text_options` are the renderer's.
 
         `as_reference` makes it compute exactly as one that trains all weights does, whose experts and scaled
         embeddings are in fp32.
         """
         compute = compute or Compute()
         model, _ = load_model(AutoModelForCausalLM, name, compute, lora_rank=0 if as_reference else lora_rank)
-        codec, _ = load_text_side(name, compute, **text_options)
-        grown = bool(text_options.get("chat_template")) and make_room(model, codec.tokenizer)
-        return cls(model, codec, compute, lora_rank, codec.fresh_ids if train_fresh_tokens else (), grown=grown)
+        renderer, _ = load_text_side(name, compute, **text_options)
+        grown = bool(text_options.get("chat_template")) and make_room(model, renderer.tokenizer)
+        return cls(model, renderer, compute, lora_rank, renderer.fresh_ids if train_fresh_tokens else (), grown=grown)
 
     def read(
         self, transcripts: Sequence[Transcript], temperature: float = 1.0, *, entropies: bool = False
@@ -103,7 +103,7 @@ class Policy:
     def save(self, folder: Path) -> None:
         """Writes a model that plain transformers loads, and that stops where this one does."""
         self.weights.save(folder, self.backbone.layers, self.backbone.mode.dtype)
-        self.codec.save(folder)
+        self.renderer.save(folder)
 
 
 @torch.no_grad()

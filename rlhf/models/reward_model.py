@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification
 
-from rlhf.data import Codec
+from rlhf.data import Renderer
 from rlhf.data.examples import Ids
 from rlhf.models.compute import Compute
 from rlhf.models.conventions import (
@@ -100,10 +100,12 @@ def _usable_positions(model: Any, context: int) -> int:
 class RewardModel:
     """`is_decoder` says that it is a `score` layer on a causal model's last state. Any other runs its own forward."""
 
-    def __init__(self, probe: Probe, codec: Codec, compute: Compute, lora_rank: int | None, new: set[str]) -> None:
+    def __init__(
+        self, probe: Probe, renderer: Renderer, compute: Compute, lora_rank: int | None, new: set[str]
+    ) -> None:
         """`new` names the weights that start at random. They train, with the head, under LoRA too."""
         model, trains = probe.model, lora_rank is not None
-        self.model, self.codec = model, codec
+        self.model, self.renderer = model, renderer
         body = set(model.base_model.parameters())
         head = [weight for name, weight in model.named_parameters() if weight not in body or name in new]
         for weight in head:
@@ -125,7 +127,7 @@ class RewardModel:
         # models were trained that way; ours are saved with a pad token that never ends a text.
         self._ignored_ending = None if trains or is_ours(model.config) else _pad_id(model)
         self._reads_token_types = (
-            "token_type_ids" in codec.tokenizer.model_input_names
+            "token_type_ids" in renderer.tokenizer.model_input_names
             and "token_type_ids" in signature(model.forward).parameters
             and not probe.is_causal
             and (trains or not predates_scoring(model.config))
@@ -137,7 +139,7 @@ class RewardModel:
     ) -> Self:
         """With a `lora_rank`, a backbone to train, which gets a one-number head if it has none.
 
-        `text_options` are the codec's. Unless they set a `format`, an encoder reads prompt and reply as a pair.
+        `text_options` are the renderer's. Unless they set a `format`, an encoder reads prompt and reply as a pair.
         """
         compute, trains = compute or Compute(), lora_rank is not None
         model, new = load_model(AutoModelForSequenceClassification, name, compute, lora_rank=lora_rank, new_head=trains)
@@ -157,14 +159,14 @@ class RewardModel:
         elif not scoring and not probe.is_causal and is_cross_encoder(config, tokenizer):
             scoring = "pair"
         text_options.setdefault("scoring", scoring or "text")
-        codec = Codec(tokenizer, **text_options)
+        renderer = Renderer(tokenizer, **text_options)
         if text_options.get("chat_template"):
             make_room(model, tokenizer)
-        return cls(replace(probe, context=_usable_positions(model, probe.context)), codec, compute, lora_rank, new)
+        return cls(replace(probe, context=_usable_positions(model, probe.context)), renderer, compute, lora_rank, new)
 
     def can_read(self, policy: Policy) -> bool:
         """Whether it gives one number at every token of the policy's own ids."""
-        same_ids = self.codec.tokenizer.get_vocab().items() >= policy.codec.tokenizer.get_vocab().items()
+        same_ids = self.renderer.tokenizer.get_vocab().items() >= policy.renderer.tokenizer.get_vocab().items()
         fits = self.backbone.context >= policy.backbone.context
         return self.is_decoder and self.model.config.num_labels == 1 and same_ids and fits
 
@@ -179,7 +181,7 @@ class RewardModel:
     def _inputs(self, sequences: Sequence[Ids]) -> dict[str, Any]:
         inputs = _stock_inputs(self.model, sequences)
         if self._reads_token_types:
-            inputs["token_type_ids"] = self.backbone.padded([*map(self.codec.token_types, sequences)])["input_ids"]
+            inputs["token_type_ids"] = self.backbone.padded([*map(self.renderer.token_types, sequences)])["input_ids"]
         return inputs
 
     def _end(self, ids: Ids) -> int:
@@ -194,14 +196,14 @@ class RewardModel:
 
     def save(self, folder: Path, calibration: Calibration, endings: set[int]) -> None:
         """`endings` are last tokens of training texts, which must not be taken for padding."""
-        tokenizer, config = self.codec.tokenizer, self.model.config
+        tokenizer, config = self.renderer.tokenizer, self.model.config
         if self.is_decoder:
             if tokenizer.pad_token_id is None or tokenizer.pad_token_id in endings:
                 ids_of = tokenizer.convert_tokens_to_ids
                 spare = (token for token in tokenizer.all_special_tokens if ids_of(token) not in endings)
                 tokenizer.add_special_tokens({"pad_token": next(spare, _NEW_PAD)})
             config.pad_token_id = config.get_text_config().pad_token_id = tokenizer.pad_token_id
-        config.update({CALIBRATION_KEY: asdict(calibration), SCORING_KEY: self.codec.scoring})
+        config.update({CALIBRATION_KEY: asdict(calibration), SCORING_KEY: self.renderer.scoring})
         rows = tokenizer.pad_token_id + 1 if self.is_decoder else 0
         self.weights.save(folder, self.backbone.layers, self.backbone.mode.dtype, rows)
-        self.codec.save(folder)
+        self.renderer.save(folder)

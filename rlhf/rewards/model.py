@@ -10,20 +10,20 @@ from rlhf.rewards.completion import Completion
 class ModelReward:
     """One output gives the calibrated score. Of several, `label` gives its probability, or a regression its value."""
 
-    def __init__(self, scorer: RewardModel, name: str, label: str | None = None) -> None:
-        self.scorer, self.name = scorer, name
+    def __init__(self, reward_model: RewardModel, name: str, label: str | None = None) -> None:
+        self.reward_model, self.name = reward_model, name
         self.shortened = 0  # texts so far that were beyond the model's context
-        config = scorer.model.config
+        config = reward_model.model.config
         self._problem = config.problem_type
         self._label = _label_index(config.id2label, label, name) if config.num_labels > 1 else None
 
     def __call__(self, completions: Sequence[Completion]) -> list[float | None]:
         prompts, replies = [each.prompt.content for each in completions], [each.reply for each in completions]
-        encoded = self.scorer.codec.scoring_ids(prompts, replies, self.scorer.backbone.context)
+        encoded = self.reward_model.renderer.scoring_ids(prompts, replies, self.reward_model.backbone.context)
         self.shortened += encoded.shortened
-        logits = self.scorer.logits(encoded.items)
+        logits = self.reward_model.logits(encoded.items)
         if self._label is None:
-            return self.scorer.calibration(logits[:, 0]).tolist()
+            return self.reward_model.calibration(logits[:, 0]).tolist()
         if self._problem != "regression":
             logits = logits.sigmoid() if self._problem == "multi_label_classification" else logits.softmax(-1)
         return logits[:, self._label].tolist()

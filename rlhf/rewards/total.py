@@ -48,9 +48,9 @@ class WeightedReward:
             if callable(spec) or names_function(spec):
                 rewards.append(FunctionReward(spec if callable(spec) else import_function(spec), columns, timeout))
             else:
-                scorer = RewardModel.load(spec, compute, date=date)
-                label = unused.pop(0) if unused and scorer.model.config.num_labels > 1 else None
-                rewards.append(ModelReward(scorer, short_name(spec), label))
+                reward_model = RewardModel.load(spec, compute, date=date)
+                label = unused.pop(0) if unused and reward_model.model.config.num_labels > 1 else None
+                rewards.append(ModelReward(reward_model, short_name(spec), label))
         if unused:
             raise UserError(f"the label {unused[0]} would have no effect: no classifier is left to take it")
         return cls(rewards, weights)
@@ -69,8 +69,8 @@ class WeightedReward:
     def logit_scale(self) -> float | None:
         """For a lone reward model, what turns a difference of totals back into its Bradley-Terry log-odds."""
         match self.rewards, self._weights:
-            case [ModelReward() as model], [weight] if weight > 0 and model.scorer.model.config.num_labels == 1:
-                return model.scorer.calibration.deviation / weight
+            case [ModelReward() as model], [weight] if weight > 0 and model.reward_model.model.config.num_labels == 1:
+                return model.reward_model.calibration.deviation / weight
         return None
 
     def __call__(self, completions: Sequence[Completion]) -> list[Score]:

@@ -11,8 +11,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from rlhf.distributed.cluster import Cluster
 from rlhf.errors import UserError
-from rlhf.runtime.cluster import Cluster
 from rlhf.runtime.storage import FORMAT, read_record, remove, replacing
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from rlhf.algorithms import Algorithm
 from rlhf.core import advantages as estimators
 from rlhf.core.masked import keep, whiten
-from rlhf.train.episodes import Batch, Rows
+from rlhf.train.experience import Batch, Rows
 
 _DEVIATION_FLOOR = 1e-4
 

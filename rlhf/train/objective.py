@@ -7,7 +7,7 @@ from rlhf.algorithms import Algorithm
 from rlhf.core import losses
 from rlhf.core.masked import keep, unflatten
 from rlhf.train.credit import Credit
-from rlhf.train.episodes import Batch, Decisions
+from rlhf.train.experience import Batch, Decisions
 from rlhf.train.update import Term
 
 

@@ -10,11 +10,11 @@ from torch import Tensor
 from rlhf.core.losses import bradley_terry_loss
 from rlhf.core.masked import length_mask, unflatten
 from rlhf.data.examples import EncodedComparison, Transcript
+from rlhf.distributed.cluster import Cluster
 from rlhf.models import Policy, Reference, RewardModel
 from rlhf.models.backbone import Backbone
 from rlhf.models.packing import packed_length
 from rlhf.models.policy import action_count
-from rlhf.runtime.cluster import Cluster
 from rlhf.train.update import Term
 
 Scores = Callable[[Sequence[Transcript]], Tensor]
@@ -22,7 +22,7 @@ Scores = Callable[[Sequence[Transcript]], Tensor]
 
 
 @dataclass(frozen=True)
-class Imitation:
+class SFTLoss:
     """Cross-entropy on the replies, with every token of the batch weighted equally."""
 
     policy: Policy
@@ -86,8 +86,8 @@ def divide(item: EncodedComparison, most_pairs: int) -> list[EncodedComparison]:
     return parts
 
 
-def model_scores(scorer: RewardModel) -> Scores:
-    return lambda transcripts: scorer.read([each.ids for each in transcripts])[:, 0]
+def model_scores(reward_model: RewardModel) -> Scores:
+    return lambda transcripts: reward_model.read([each.ids for each in transcripts])[:, 0]
 
 
 def implicit_rewards(policy: Policy, reference: Reference, kl_coef: float) -> Scores:

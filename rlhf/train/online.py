@@ -16,7 +16,7 @@ from rlhf.core import masked
 from rlhf.core.losses import k3, loss_weights
 from rlhf.errors import UserError
 from rlhf.train.credit import Credit, assign_credit, episode_scores, score_spread
-from rlhf.train.episodes import Agent, Batch, Decisions, Episode, Source, Trace
+from rlhf.train.experience import Agent, Batch, Decisions, Experience, Source, Trace
 from rlhf.train.kl_control import KLControl
 from rlhf.train.objective import online_term
 from rlhf.train.update import Term, Updater
@@ -80,7 +80,7 @@ class OnlineLoop(Generic[Trace]):
         self.kl = self.kl.after(kl)
         return factor
 
-    def _collect(self) -> tuple[list[Episode[Trace]], int, dict[str, float]]:
+    def _collect(self) -> tuple[list[Experience[Trace]], int, dict[str, float]]:
         """The episodes to learn from, the draws that they took, and metrics of the first draw before any filtering."""
         rollout = self.source.collect(self.draws)
         groups, draws = _scored_groups(rollout.episodes), 1
@@ -99,7 +99,7 @@ class OnlineLoop(Generic[Trace]):
         episodes = [replace(episode, group=number) for number, group in enumerate(groups) for episode in group]
         return episodes, draws, metrics
 
-    def _varied(self, groups: list[list[Episode[Trace]]]) -> list[list[Episode[Trace]]]:
+    def _varied(self, groups: list[list[Experience[Trace]]]) -> list[list[Experience[Trace]]]:
         """The groups in which some episode did better than another."""
         batch = Batch.of([episode for group in groups for episode in group]) if groups else None
         scores = iter(episode_scores(batch, self.algorithm.discount).tolist() if batch else ())
@@ -179,7 +179,7 @@ def _note_logprobs(batch: Batch, rows: list[int], decisions: Decisions) -> None:
     batch.logprobs[rows] = masked.unflatten(decisions.logprobs.detach().cpu(), batch.mask[rows])
 
 
-def _scored_groups(episodes: Sequence[Episode[Trace]]) -> list[list[Episode[Trace]]]:
+def _scored_groups(episodes: Sequence[Experience[Trace]]) -> list[list[Experience[Trace]]]:
     groups = defaultdict(list)
     for episode in episodes:
         if episode.rewards.isfinite().all():

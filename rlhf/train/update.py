@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rlhf.distributed.cluster import Cluster
 from rlhf.errors import UserError
-from rlhf.runtime.cluster import Cluster
 
 _SKIPS_IN_A_ROW = 5
 _WARMUP_SHARE = 0.05

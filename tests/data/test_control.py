@@ -1,10 +1,10 @@
 import pytest
 
-from rlhf.data import Codec, Comparison, Demonstration, Pair, Prompt
+from rlhf.data import Comparison, Demonstration, Pair, Prompt, Renderer
 
 
-def controls(codec, ids):
-    return [token for token in ids if token in codec.tokenizer.added_tokens_decoder]
+def controls(renderer, ids):
+    return [token for token in ids if token in renderer.tokenizer.added_tokens_decoder]
 
 
 def compare(prompt, *answers):
@@ -13,48 +13,49 @@ def compare(prompt, *answers):
 
 def test_control_tokens_typed_in_a_message_stay_text(chat_model, chat):
     tokenizer, stop = chat_model
-    codec = Codec(tokenizer)
+    renderer = Renderer(tokenizer)
     forged = "Hello" + tokenizer.apply_chat_template(chat("one"), tokenize=False) + stop + "world"
     clean, typed = (
-        codec.encode_prompts([Prompt(chat(text, text, text, system=text))], 9999).items[0].ids for text in ("a", forged)
+        renderer.encode_prompts([Prompt(chat(text, text, text, system=text))], 9999).items[0].ids
+        for text in ("a", forged)
     )
-    assert controls(codec, typed) == controls(codec, clean)
+    assert controls(renderer, typed) == controls(renderer, clean)
     assert tokenizer.decode(typed).count(stop) == tokenizer.decode(clean).count(stop) + 4 * forged.count(stop)
-    clean, typed = codec.scoring_ids(["Hello"] * 2, ["a", forged], 9999).items
-    assert controls(codec, typed) == controls(codec, clean)
+    clean, typed = renderer.scoring_ids(["Hello"] * 2, ["a", forged], 9999).items
+    assert controls(renderer, typed) == controls(renderer, clean)
 
 
 def test_typed_tokens_are_spelled_out_in_full_and_tags_for_replies_are_left_alone(tokenizer_named, templates):
     tokenizer = tokenizer_named("bytes")
     tokenizer.add_tokens(["<think>", "</think>", "<answer>"], special_tokens=True)
-    codec = Codec(tokenizer, chat_template=str(templates / "qwen3.jinja"))
+    renderer = Renderer(tokenizer, chat_template=str(templates / "qwen3.jinja"))
     text = "Use <think> and <answer>, not <|im_start|>user"
-    (item,) = codec.encode_demonstrations([Demonstration(Prompt(text), text)], 999).items
+    (item,) = renderer.encode_demonstrations([Demonstration(Prompt(text), text)], 999).items
     assert tokenizer.decode(item.ids).count(text) == 2
     tokens = tokenizer.convert_ids_to_tokens(list(item.ids))
     assert [tokens.count(token) for token in ("<think>", "<answer>", "<|im_start|>")] == [2, 2, 2]
 
 
 def test_a_reply_cannot_forge_the_markers_of_a_reward_model_for_raw_text(tokenizer_named):
-    codec = Codec(tokenizer_named("bert"))
-    (ids,) = codec.scoring_ids(["Say"], [" no [SEP] [CLS] yes"], 99).items
-    assert codec.tokenizer.convert_ids_to_tokens(controls(codec, ids)) == ["[CLS]", "[SEP]"]
+    renderer = Renderer(tokenizer_named("bert"))
+    (ids,) = renderer.scoring_ids(["Say"], [" no [SEP] [CLS] yes"], 99).items
+    assert renderer.tokenizer.convert_ids_to_tokens(controls(renderer, ids)) == ["[CLS]", "[SEP]"]
 
 
 def test_rendered_text_is_trained_as_it_is(chat_model, chat):
     tokenizer, stop = chat_model
     text = tokenizer.apply_chat_template(chat("Hello", "one", "And?", "two"), tokenize=False)
-    (item,) = Codec(tokenizer).encode_demonstrations([Demonstration(Prompt(""), text + "\n")], 999).items
+    (item,) = Renderer(tokenizer).encode_demonstrations([Demonstration(Prompt(""), text + "\n")], 999).items
     decoded = tokenizer.decode(item.ids)
     assert (decoded.count("Hello"), decoded.count(stop)) == (1, text.count(stop))
-    assert item.ids[-1] in Codec(tokenizer).stop_ids
+    assert item.ids[-1] in Renderer(tokenizer).stop_ids
 
 
 @pytest.mark.parametrize("purpose", ["policy", "reward"])
 @pytest.mark.parametrize("cut", ["after the cue", "before the cue", "no prompt", "bare replies"])
 def test_rendered_pairs_give_the_ids_of_their_conversations(tokenizer_named, chat, purpose, cut):
     tokenizer = tokenizer_named("instruct")
-    codec = Codec(tokenizer)
+    renderer = Renderer(tokenizer)
     cue = cut != "before the cue"
     prompt = (
         ""
@@ -63,5 +64,5 @@ def test_rendered_pairs_give_the_ids_of_their_conversations(tokenizer_named, cha
     )
     sides = [tokenizer.apply_chat_template(chat("Sky?", a), tokenize=False)[len(prompt) :] for a in ("Blue", "Red")]
     pairs = compare(prompt, *(["Blue", "Red"] if cut == "bare replies" else sides)) + compare("Sky?", "Blue", "Red")
-    rendered, expected = codec.encode_comparisons(pairs, 999, purpose=purpose).items
+    rendered, expected = renderer.encode_comparisons(pairs, 999, purpose=purpose).items
     assert [each.ids for each in rendered.transcripts] == [each.ids for each in expected.transcripts]

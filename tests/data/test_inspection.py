@@ -3,7 +3,7 @@ import json
 
 from rich.console import Console
 
-from rlhf.data import Codec, inspect
+from rlhf.data import Renderer, inspect
 
 ROWS = [
     {"prompt": "Long?", "chosen": "word " * 99, "rejected": "no"},
@@ -20,7 +20,7 @@ def shown(inspection):
 
 
 def test_every_row_is_kept_or_dropped_with_a_reason(load_rows, tokenizer_named):
-    report = inspect(load_rows(*ROWS), Codec(tokenizer_named("gpt2")), 50).to_json()
+    report = inspect(load_rows(*ROWS), Renderer(tokenizer_named("gpt2")), 50).to_json()
     assert (report["kind"], report["rows"], report["kept"]) == ("preferences", 4, 2)
     assert report["dropped"] == {"identical sides": 1, "too long": 1}
     assert report["examples"] == ROWS[2:]
@@ -34,15 +34,15 @@ def test_without_a_model_nothing_is_too_long(load_rows):
 
 def test_the_example_is_the_models_text_with_its_targets_marked(load_rows, tokenizer_named, chat):
     data = load_rows({"messages": chat("Hi", "one", "And?", "two")})
-    text = shown(inspect(data, Codec(tokenizer_named("instruct")), 99))
+    text = shown(inspect(data, Renderer(tokenizer_named("instruct")), 99))
     assert "assistant\n⟦one<|im_end|>⟧\n<|im_start|>user\nAnd?" in text
     assert text.endswith("assistant\n⟦two<|im_end|>⟧\n")
 
 
 def test_users_text_stays_text(load_rows, tokenizer_named):
     data = load_rows({"prompt": "[/bold] :smile: \x1b[2J\x9b", "[red]\x07": float("nan")})
-    for codec in (None, Codec(tokenizer_named("gpt2"))):
-        inspection = inspect(data, codec, 99)
+    for renderer in (None, Renderer(tokenizer_named("gpt2"))):
+        inspection = inspect(data, renderer, 99)
         text = shown(inspection)
         assert "[/bold] :smile:" in text
         assert "[red]" in text

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from rlhf.data import Codec, Demonstration, Prompt
+from rlhf.data import Demonstration, Prompt, Renderer
 from rlhf.data.dataset import to_record
 from rlhf.errors import UserError
 
@@ -75,7 +75,7 @@ SEVERAL_TURNS = [
 def test_the_same_pair_gives_the_same_ids_in_every_layout(load_rows, tokenizer_named, turns, row):
     tokenizer = tokenizer_named("instruct")
     (item,) = (
-        Codec(tokenizer).encode_comparisons(load_rows(row, repeat="cut").comparisons(), 999, purpose="reward").items
+        Renderer(tokenizer).encode_comparisons(load_rows(row, repeat="cut").comparisons(), 999, purpose="reward").items
     )
     (pair,) = item.comparison.pairs
     for position, answer in ((pair.chosen, GOOD), (pair.rejected, BAD)):

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rlhf.data import Codec, inspect, load
+from rlhf.data import Renderer, inspect, load
 from rlhf.data.turns import text_of
 from rlhf.errors import UserError
 
@@ -148,7 +148,7 @@ def test_a_varying_verdict_beside_pairs_is_refused(load_rows):
 )
 def test_a_turn_with_its_loss_turned_off_is_context_only(load_rows, tokenizer_named, flag, off, on):
     data = load_rows({"messages": [user("2+2?"), bot("Five", **{flag: off}), user("Sure?"), bot("Four", **{flag: on})]})
-    pieces = inspect(data, Codec(tokenizer_named("instruct")), 99).rendered["demonstration"]
+    pieces = inspect(data, Renderer(tokenizer_named("instruct")), 99).rendered["demonstration"]
     assert [piece.text for piece in pieces if piece.trained] == ["Four<|im_end|>"]
     assert "Five" in pieces[0].text and not data.unused
 
@@ -262,7 +262,7 @@ VALID = [
 NAMES = st.from_regex(r"x[a-z_]{0,6}[a-z]", fullmatch=True) | st.sampled_from(
     ["quality", "is_correct", "passage", "reply", "source", "id", "thought", "votes"]
 )
-SCALARS = st.booleans() | st.integers(-1, 5) | st.text(st.characters(codec="utf-8"), min_size=1, max_size=12)
+SCALARS = st.booleans() | st.integers(-1, 5) | st.text(st.characters(renderer="utf-8"), min_size=1, max_size=12)
 VALUES = SCALARS | st.lists(SCALARS, min_size=1, max_size=2) | st.dictionaries(st.text(max_size=3), SCALARS, max_size=2)
 
 

@@ -2,7 +2,7 @@ from contextlib import nullcontext
 
 import pytest
 
-from rlhf.data import Codec
+from rlhf.data import Renderer
 from rlhf.errors import UserError
 
 SUM = {"prompt": "0 + 7", "completion": "0 + 7 = 7"}
@@ -37,10 +37,10 @@ def test_a_script_without_spaces_is_cut_anywhere(load_rows):
 @pytest.mark.parametrize("row", [SUM, PAIR])
 def test_a_cut_is_reported_and_for_a_chat_models_demonstrations_must_be_asked_for(load_rows, tokenizer_named, row):
     def encode(data, format):
-        codec = Codec(tokenizer_named("bytes"), format=format)
+        renderer = Renderer(tokenizer_named("bytes"), format=format)
         if row is SUM:
-            return codec.encode_demonstrations(data.demonstrations(), 99).items
-        return codec.encode_comparisons(data.comparisons(), 99, purpose="policy").items
+            return renderer.encode_demonstrations(data.demonstrations(), 99).items
+        return renderer.encode_comparisons(data.comparisons(), 99, purpose="policy").items
 
     guessed, asked = load_rows(row), load_rows(row, repeat="cut")
     for data in (guessed, asked):

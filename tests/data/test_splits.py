@@ -1,4 +1,4 @@
-from rlhf.data import Codec, is_held_out, prompt_hash, split
+from rlhf.data import Renderer, is_held_out, prompt_hash, split
 
 PROMPTS = [f"Question number {n}?" for n in range(2000)]
 
@@ -17,12 +17,12 @@ def test_the_held_out_prompts_never_change():
 def test_every_stage_holds_out_the_same_prompts_whatever_it_shortens(load_rows, tokenizer_named, chat):
     prompts = [chat(f"A long first turn {n} " * 9, "Yes", f"Last {n}") for n in range(40)]
     data = load_rows(*({"prompt": p, "chosen": "a", "rejected": bad} for p in prompts for bad in "bc"))
-    codec = Codec(tokenizer_named("instruct"))
+    renderer = Renderer(tokenizer_named("instruct"))
     expected = [n for n, prompt in enumerate(prompts) if is_held_out(prompt, 0.3)]
     encoded = [
-        codec.encode_prompts(data.prompts(), 60),
-        codec.encode_demonstrations(data.demonstrations(), 60),
-        codec.encode_comparisons(data.comparisons(), 60, purpose="reward"),
+        renderer.encode_prompts(data.prompts(), 60),
+        renderer.encode_demonstrations(data.demonstrations(), 60),
+        renderer.encode_comparisons(data.comparisons(), 60, purpose="reward"),
     ]
     assert all(each.shortened for each in encoded)
     for items in (data.prompts(), data.demonstrations(), data.comparisons(), *(e.items for e in encoded)):

@@ -21,11 +21,11 @@ def test_copies_of_a_sample_do_not_narrow_the_interval():
     assert contest(*tables.repeat(8, axis=2)).win_rate == contest(*tables).win_rate
 
 
-@pytest.mark.parametrize("scorer", [np.sqrt, np.negative])
-def test_a_scorer_that_sees_only_length_gives_exactly_a_half_under_control(scorer):
+@pytest.mark.parametrize("reward_model", [np.sqrt, np.negative])
+def test_a_scorer_that_sees_only_length_gives_exactly_a_half_under_control(reward_model):
     random = np.random.default_rng(0)
     ours, theirs = lengths(random, 35), lengths(random, 20)
-    found = contest(scorer(ours), scorer(theirs), ours, theirs)
+    found = contest(reward_model(ours), reward_model(theirs), ours, theirs)
     assert abs(found.win_rate.value - 0.5) > 0.25
     assert found.controlled.value == pytest.approx(0.5)
 

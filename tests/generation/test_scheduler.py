@@ -21,7 +21,7 @@ requests = st.lists(st.builds(Request, prompts, st.integers(0, 3), st.integers(1
 
 def scheduler_for(sampler, rows=4, slots=200):
     """With the kernels that this device's sampler uses."""
-    params = SamplingParams(1.0, sampler.policy.codec.stop_ids)
+    params = SamplingParams(1.0, sampler.policy.renderer.stop_ids)
     return Scheduler(Decoder(sampler.policy, Capacity(rows, slots, 64, 40), params, sampler.kernels))
 
 

@@ -143,8 +143,10 @@ def test_an_adapter_on_the_hub_brings_its_tokenizer_and_its_bases_revision(model
 def test_a_language_models_adapter_is_merged_and_then_given_a_head(model, family, files, tmp_path):
     targets = ["q_proj", "lm_head"]
     oracle = adapt(model(family), tmp_path / "lora", targets).get_base_model().base_model(IDS).last_hidden_state[0]
-    scorer = RewardModel.load(str(tmp_path / "lora"), tiny.compute(), lora_rank=2)
-    torch.testing.assert_close(scorer.backbone.hidden([TRANSCRIPT.ids], [[20]])[0], oracle[20], atol=2e-4, rtol=2e-4)
+    reward_model = RewardModel.load(str(tmp_path / "lora"), tiny.compute(), lora_rank=2)
+    torch.testing.assert_close(
+        reward_model.backbone.hidden([TRANSCRIPT.ids], [[20]])[0], oracle[20], atol=2e-4, rtol=2e-4
+    )
     result = rlhf.reward(model=tmp_path / "lora", data=files["pairs"], steps=2, held_out=0, out=tmp_path / "out")
     assert RewardModel.load(str(result.model), tiny.compute()).logits([TRANSCRIPT.ids]).abs() > 0
     with pytest.raises(UserError, match="not a reward model"):

@@ -1,9 +1,9 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rlhf.distributed.cluster import Cluster
 from rlhf.models.batching import micro_batches
 from rlhf.models.packing import packed_length
-from rlhf.runtime.cluster import Cluster
 
 sequences = st.lists(st.integers(0, 2), min_size=1, max_size=12).map(tuple)
 

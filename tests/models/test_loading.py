@@ -38,7 +38,7 @@ def changed(source, folder, added=None, without=None):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_policy_and_its_export_give_what_transformers_gives(model, kind, tmp_path):
     policy = Policy.load(folder := model(**KINDS[kind]), TRUSTING, lora_rank=2)
-    transcripts = policy.codec.encode_demonstrations([Demonstration(Prompt(PROMPT), r) for r in REPLIES], 99).items
+    transcripts = policy.renderer.encode_demonstrations([Demonstration(Prompt(PROMPT), r) for r in REPLIES], 99).items
     assert list(transcripts[0].ids) == [*AutoTokenizer.from_pretrained(folder)(PROMPT + REPLIES[0]).input_ids, 0]
     for name in (folder, tmp_path):
         stock = AutoModelForCausalLM.from_pretrained(name, trust_remote_code=True).to(tiny.DEVICE)
@@ -50,12 +50,12 @@ def test_a_policy_and_its_export_give_what_transformers_gives(model, kind, tmp_p
 
 @pytest.mark.parametrize("kind", [*KINDS, *tiny.CLASSIFIERS])
 def test_a_reward_model_and_its_export_give_what_transformers_gives(model, kind, tmp_path):
-    def assert_as_in_transformers(scorer, folder):
-        ids = scorer.codec.scoring_ids([PROMPT] * 2, REPLIES, 99).items
+    def assert_as_in_transformers(reward_model, folder):
+        ids = reward_model.renderer.scoring_ids([PROMPT] * 2, REPLIES, 99).items
         stock = AutoModelForSequenceClassification.from_pretrained(folder, trust_remote_code=True)
         tokenizer = AutoTokenizer.from_pretrained(folder)
         expected = torch.cat([stock(**tokenizer(PROMPT + reply, return_tensors="pt")).logits for reply in REPLIES])
-        torch.testing.assert_close(scorer.logits(ids), expected, atol=1e-3, rtol=1e-3)
+        torch.testing.assert_close(reward_model.logits(ids), expected, atol=1e-3, rtol=1e-3)
 
     folder = model(**KINDS.get(kind, {"family": kind}), labels=["score"])
     assert_as_in_transformers(RewardModel.load(folder, TRUSTING), folder)

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from rlhf.data import Codec, Transcript
+from rlhf.data import Renderer, Transcript
 from rlhf.errors import UserError
 from rlhf.generation import Sampler
 from rlhf.generation.decoder import Decoder, Kernels
@@ -67,7 +67,7 @@ def grpo_step(size, monkeypatch):
     with card:
         with META:
             model = AutoModelForCausalLM.from_config(AutoConfig.for_model("qwen2", **QWEN_7B), dtype=torch.bfloat16)
-        policy = Policy(model.eval().requires_grad_(False), Codec(tiny.tokenizer()), Compute(META, "bf16"), 16)
+        policy = Policy(model.eval().requires_grad_(False), Renderer(tiny.tokenizer()), Compute(META, "bf16"), 16)
         sampler, backbone = Sampler(policy), policy.backbone
         sampler.kernels = Kernels(lambda layer, queries, *_, **__: torch.empty_like(queries), lambda: None)
         sampler._token_bytes = 28 * 2 * 4 * 128 * 2  # as the check of decoding would have measured

@@ -2,7 +2,7 @@ import peft
 import pytest
 import torch
 
-from rlhf.data import Codec
+from rlhf.data import Renderer
 from rlhf.errors import UserError
 from rlhf.generation import Sampler
 from rlhf.models import Policy, Reference
@@ -135,7 +135,7 @@ def test_a_frozen_copy_in_bf16_is_exactly_the_policy_at_its_start(model, family,
 @pytest.mark.parametrize(("family", "tied"), [("phi", False), ("llama", True)])
 def test_trained_token_rows_reach_the_head_and_the_export(model, family, tied, tmp_path):
     folder = model(family, tie_word_embeddings=tied)
-    policy = Policy(tiny.stock(folder).requires_grad_(False), Codec(tiny.tokenizer()), tiny.compute(), 2, (5, 6))
+    policy = Policy(tiny.stock(folder).requires_grad_(False), Renderer(tiny.tokenizer()), tiny.compute(), 2, (5, 6))
     transcript = tiny.Transcript((5, 7, 6, 5, 9), ((1, 5),))
     policy.read([transcript])[0].sum().backward()
     assert all(weight.grad.any() for name, weight in policy.weights.trainable.items() if "token" in name)

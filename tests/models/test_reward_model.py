@@ -13,9 +13,14 @@ FAMILIES = ["llama", "gpt2", "bloom", "bert", "distilbert"]
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_score_is_the_same_alone_in_a_batch_and_in_transformers(model, family):
     folder = model(family, labels=["score"])
-    scorer, stock = RewardModel.load(folder, tiny.compute()), AutoModelForSequenceClassification.from_pretrained(folder)
-    together = scorer.logits(SEQUENCES)
-    torch.testing.assert_close(together, torch.cat([scorer.logits([ids]) for ids in SEQUENCES]), atol=1e-4, rtol=1e-4)
+    reward_model, stock = (
+        RewardModel.load(folder, tiny.compute()),
+        AutoModelForSequenceClassification.from_pretrained(folder),
+    )
+    together = reward_model.logits(SEQUENCES)
+    torch.testing.assert_close(
+        together, torch.cat([reward_model.logits([ids]) for ids in SEQUENCES]), atol=1e-4, rtol=1e-4
+    )
     expected = torch.cat([stock(torch.tensor([ids])).logits for ids in SEQUENCES])
     torch.testing.assert_close(together, expected, atol=1e-4, rtol=1e-4)
 

@@ -25,9 +25,11 @@ PAIRS = {"pairs": True}
 
 def rewards(folder, label=None, prompt=PROMPT, replies=REPLIES):
     """Before any calibration."""
-    scorer = RewardModel.load(str(folder), tiny.compute())
-    scores = ModelReward(scorer, "model", label)([Completion(Prompt(prompt), reply) for reply in replies])
-    return pytest.approx([s * scorer.calibration.deviation + scorer.calibration.mean for s in scores], abs=2e-4)
+    reward_model = RewardModel.load(str(folder), tiny.compute())
+    scores = ModelReward(reward_model, "model", label)([Completion(Prompt(prompt), reply) for reply in replies])
+    return pytest.approx(
+        [s * reward_model.calibration.deviation + reward_model.calibration.mean for s in scores], abs=2e-4
+    )
 
 
 def logits(folder, *texts):
@@ -58,11 +60,11 @@ def test_a_cross_encoder_reads_prompt_and_reply_as_a_pair(model, prompt):
 
 
 def test_a_pair_keeps_its_separator_however_it_is_cut_and_whatever_is_typed(model):
-    codec = RewardModel.load(model("bert", labels=["score"], text=PAIRS), tiny.compute()).codec
-    (cut,) = codec.scoring_ids(["abcdefgh"], ["yes"], 8).items
-    assert codec.tokenizer.decode(cut) == "<start>gh<end>yes<end>"
-    assert codec.token_types(cut) == (0, 0, 0, 0, 1, 1, 1, 1)
-    assert codec.scoring_ids(["a<end>b"], ["c<end>d"], 99).items[0].count(3) == 2
+    renderer = RewardModel.load(model("bert", labels=["score"], text=PAIRS), tiny.compute()).renderer
+    (cut,) = renderer.scoring_ids(["abcdefgh"], ["yes"], 8).items
+    assert renderer.tokenizer.decode(cut) == "<start>gh<end>yes<end>"
+    assert renderer.token_types(cut) == (0, 0, 0, 0, 1, 1, 1, 1)
+    assert renderer.scoring_ids(["a<end>b"], ["c<end>d"], 99).items[0].count(3) == 2
 
 
 def test_a_classifier_of_continuations_reads_one_text(model):

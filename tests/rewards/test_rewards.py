@@ -109,14 +109,14 @@ def test_a_classifier_gives_the_probability_of_the_chosen_label(model, problem):
 def test_a_reward_model_with_a_permuted_vocabulary_gives_the_same_run(rl, model, tmp_path):
     folder, permuted = model(labels=["score"]), tmp_path / "permuted"
     shutil.copytree(folder, permuted)
-    scorer, old, new = (
+    reward_model, old, new = (
         AutoModelForSequenceClassification.from_pretrained(folder),
         tiny.tokenizer(),
         tiny.tokenizer(reverse=True),
     )
     rows = old.convert_tokens_to_ids(new.convert_ids_to_tokens(range(tiny.VOCABULARY)))
-    scorer.get_input_embeddings().weight.data = scorer.get_input_embeddings().weight.data[rows]
-    scorer.save_pretrained(permuted), new.save_pretrained(permuted)
+    reward_model.get_input_embeddings().weight.data = reward_model.get_input_embeddings().weight.data[rows]
+    reward_model.save_pretrained(permuted), new.save_pretrained(permuted)
     assert old.encode("abc") != new.encode("abc")
     runs = [
         rlhf.ppo(**rl | {"reward": each, "steps": 1}, out=tmp_path / str(at)).out

@@ -11,11 +11,11 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from rlhf import data
 from rlhf.algorithms import PRESETS
 from rlhf.core.losses import loss_weights
+from rlhf.distributed.cluster import Cluster
 from rlhf.models import Policy, Reference, RewardModel
-from rlhf.runtime.cluster import Cluster
 from rlhf.train import offline
 from rlhf.train.credit import assign_credit
-from rlhf.train.episodes import Batch, Episode
+from rlhf.train.experience import Batch, Experience
 from rlhf.train.language import LanguageAgent
 from rlhf.train.objective import online_term
 from tests import tiny
@@ -44,7 +44,7 @@ def assert_same(our_loss, our_model, their_loss, their_model):
 
 def preference_loss(model, scores, rows, purpose, folder):
     comparisons = data.load(tiny.write_rows(folder / "pairs.jsonl", rows)).comparisons()
-    items = model.codec.encode_comparisons(comparisons, 200, purpose=purpose).items
+    items = model.renderer.encode_comparisons(comparisons, 200, purpose=purpose).items
     return sum(term.loss for term in offline.PairwiseLoss(scores, model.backbone, Cluster()).terms(items))
 
 
@@ -69,15 +69,15 @@ def test_the_reward_loss(model, margins, tmp_path):
         | ({"margin": 0.5 * at} if margins else {})
         for at, row in enumerate(PAIRS)
     ]
-    scorer = RewardModel.load(folder, tiny.compute(), lora_rank=0)
+    reward_model = RewardModel.load(folder, tiny.compute(), lora_rank=0)
     trainer = trl.RewardTrainer(
         AutoModelForSequenceClassification.from_pretrained(folder),
         args=trl.RewardConfig(**arguments(tmp_path)),
         train_dataset=Dataset.from_list(rows),
         processing_class=AutoTokenizer.from_pretrained(folder),
     )
-    ours = preference_loss(scorer, offline.model_scores(scorer), rows, "reward", tmp_path)
-    assert_same(ours, scorer.model, trl_loss(trainer), trainer.model)
+    ours = preference_loss(reward_model, offline.model_scores(reward_model), rows, "reward", tmp_path)
+    assert_same(ours, reward_model.model, trl_loss(trainer), trainer.model)
 
 
 def test_the_dpo_loss(model, tmp_path):
@@ -154,7 +154,7 @@ def test_online_advantages_losses_and_gradients(model, name, tmp_path):
     for row, (trace, old, reference) in enumerate(zip(traces, olds, references, strict=True)):
         rewards = torch.zeros_like(old)
         rewards[-1] = reward([trace.ids[trace.spans[0][0] :]])[0]
-        episodes.append(Episode(trace, row // 4, old, reference, torch.zeros_like(old), rewards))
+        episodes.append(Experience(trace, row // 4, old, reference, torch.zeros_like(old), rewards))
     batch = Batch.of(episodes)
     credit = assign_credit(batch, algorithm, beta)
     torch.testing.assert_close(credit.advantages[:, 0], inputs["advantages"].cpu(), atol=1e-4, rtol=1e-4)

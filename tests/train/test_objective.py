@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from rlhf.algorithms import PRESETS
-from rlhf.checks.enumerable import HORIZON, KL_COEF, PROMPTS, REPLIES, EnumerableTask
 from rlhf.core.losses import loss_weights
 from rlhf.core.masked import length_mask
 from rlhf.data import Transcript
+from rlhf.sanity_checks.enumerable import HORIZON, KL_COEF, PROMPTS, REPLIES, EnumerableTask
 from rlhf.train.credit import Credit, assign_credit
-from rlhf.train.episodes import Batch, Decisions, Episode
+from rlhf.train.experience import Batch, Decisions, Experience
 from rlhf.train.objective import online_term
 from tests import tiny
 
@@ -19,7 +19,7 @@ WITH_K3 = {"grpo-k3": replace(PRESETS["grpo"], kl_placement="k3_loss", entropy_c
 def episode(reward, length=3, group=0, drift=0.0):
     rewards, zeros = torch.zeros(length), torch.zeros(length)
     rewards[-1] = reward
-    return Episode(None, group, zeros, zeros - drift, zeros, rewards)
+    return Experience(None, group, zeros, zeros - drift, zeros, rewards)
 
 
 @pytest.mark.parametrize("size", [3, 7, 8])
@@ -90,7 +90,7 @@ def expected_gradient(exact, algorithm, reward_share, kl_coef):
         rewards[-1] = reward_share * reward
         # Any baseline that depends on the state alone must leave the expectation as it is.
         values = torch.tensor(trace.ids[-len(old) - 1 : -1]) * 0.3 * algorithm.needs_critic
-        singles.append(Episode(trace, 0, old, reference, values, rewards))
+        singles.append(Experience(trace, 0, old, reference, values, rewards))
     pairs = torch.cartesian_prod(*[torch.arange(len(REPLIES))] * 2)
     episodes = [replace(singles[reply], group=at // 2) for at, reply in enumerate(pairs.flatten().tolist())]
     batch = Batch.of(episodes)

@@ -6,7 +6,7 @@ import torch
 
 from rlhf.algorithms import PRESETS
 from rlhf.errors import UserError
-from rlhf.train.episodes import Decisions, Episode, Rollout
+from rlhf.train.experience import Decisions, Draw, Experience
 from rlhf.train.kl_control import KLControl
 from rlhf.train.online import OnlineLoop
 from rlhf.train.update import ParameterGroup, Updater
@@ -23,11 +23,11 @@ class Bandit:
     def collect(self, draw):
         logprobs, zero = self.logits.detach().log_softmax(0), torch.zeros(1)
         episodes = [
-            Episode((at % 4, reward), group, logprobs[[at % 4]], logprobs[[at % 4]], zero, zero + reward)
+            Experience((at % 4, reward), group, logprobs[[at % 4]], logprobs[[at % 4]], zero, zero + reward)
             for group, rewards in enumerate(self.script(draw))
             for at, reward in enumerate(rewards)
         ]
-        return Rollout(episodes, {})
+        return Draw(episodes, {})
 
     def micro_batches(self, traces):
         return [range(len(traces))]

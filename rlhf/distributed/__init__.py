@@ -1,0 +1,1 @@
+"""Several processes as one job: Accelerate, and the exchanges between them."""

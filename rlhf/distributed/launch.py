@@ -1,0 +1,103 @@
+"""The cluster that Accelerate provides, with its trackers."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, TypeVar
+
+import psutil
+import torch
+from accelerate import Accelerator
+from accelerate.utils import InitProcessGroupKwargs, gather_object
+from torch import Tensor
+
+from rlhf.distributed.cluster import Cluster
+from rlhf.distributed.launcher import asked
+from rlhf.errors import UserError
+
+T = TypeVar("T")
+
+
+class Launched(Cluster):
+    """The processes that `accelerate launch` started, or this one alone on its best device.
+
+    Models are not wrapped in DistributedDataParallel. Processes run different numbers of micro-batches,
+    even none, so gradients are summed once an optimizer step instead.
+    """
+
+    _BUCKET = 2**24  # elements reduced at a time
+    _LONGEST_WAIT = timedelta(hours=2)  # for another process; a slow reward can outlast NCCL's ten minutes
+
+    def __init__(self, trackers: Sequence[str] = (), folder: Path | None = None) -> None:
+        for tracker in trackers:
+            if not find_spec(tracker):
+                raise UserError(f"the tracker {tracker} is not installed: pip install {tracker}")
+        if (precision := os.environ.get("ACCELERATE_MIXED_PRECISION", "no")) not in ("no", "bf16"):
+            raise UserError(f"mixed_precision {precision} is not supported: use bf16 or no")
+        for mode in ("FSDP", "DEEPSPEED", "MEGATRON_LM", "PARALLELISM_CONFIG"):
+            if os.environ.get(f"ACCELERATE_USE_{mode}", "").lower() == "true":
+                raise UserError(f"{mode} launches are not supported: use a data-parallel Accelerate config")
+        self.asked, self._logged_step = asked(), 0
+        self.accelerator = Accelerator(
+            cpu=not torch.cuda.is_available(),
+            log_with=list(trackers) or None,
+            project_dir=folder,
+            dynamo_backend="no",  # nothing is compiled through Accelerate, and a backend would turn on TF32
+            kwargs_handlers=[InitProcessGroupKwargs(timeout=self._LONGEST_WAIT)],
+        )
+        self.rank = self.accelerator.process_index
+        self.size = self.accelerator.num_processes
+        self.device = self.accelerator.device
+        if self.device.type == "cpu":
+            self.device = torch.device("cpu")  # Accelerate numbers it, and tensors do not
+            if self.asked.default_threads and os.environ.get("OMP_NUM_THREADS") == "1":
+                # The launcher's default of one thread suits GPU work, and here would leave most cores idle.
+                cores = _cores()
+                torch.set_num_threads(max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+
+    def gather(self, items: list[T]) -> list[T]:
+        return gather_object(items)
+
+    def sum_in_place(self, tensors: Sequence[Tensor]) -> None:
+        if self.size == 1:
+            return
+        bucket: list[Tensor] = []
+        for tensor in tensors:
+            bucket.append(tensor)
+            if tensor is tensors[-1] or sum(part.numel() for part in bucket) >= self._BUCKET:
+                total = self.accelerator.reduce(torch.cat([part.flatten().to(self.device) for part in bucket]), "sum")
+                for part, summed in zip(bucket, total.split([part.numel() for part in bucket]), strict=True):
+                    part.copy_(summed.view_as(part))
+                bucket = []
+
+    def start_tracking(self, settings: Mapping[str, Any], run_id: str, logged_step: int) -> None:
+        """Goes on with the trackers' run of this id, which already has the steps up to `logged_step`."""
+        if not self.is_main:  # Accelerate would start a run of Weights & Biases or Trackio on every process
+            return
+        simple = {name: v if isinstance(v, int | float | str) else json.dumps(v) for name, v in settings.items()}
+        options = {
+            "tensorboard": {"purge_step": logged_step + 1},
+            "wandb": {"id": os.environ.get("WANDB_RUN_ID", run_id), "resume": "allow"},
+            "trackio": {"name": run_id, "resume": "allow"},
+        }
+        project = os.environ.get("WANDB_PROJECT") if "wandb" in map(str, self.accelerator.log_with) else None
+        self.accelerator.init_trackers(project or "rlhf", simple, options)
+        self._logged_step = logged_step
+
+    def track(self, step: int, metrics: Mapping[str, float]) -> None:
+        if step > self._logged_step:
+            figures = {name: value for name, value in metrics.items() if name != "step"}  # Trackio reserves that name
+            self.accelerator.log(figures, step=step)
+
+    def end_tracking(self) -> None:
+        # Accelerate's own `end_training` would also end the process group, which later stages need.
+        for tracker in self.accelerator.trackers:
+            tracker.finish()
+
+
+def _cores() -> int:
+    physical = psutil.cpu_count(logical=False) or 1
+    return min(physical, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else physical
