@@ -14,6 +14,7 @@ from rlhf.data.examples import (
     Prompt,
     Transcript,
 )
+from rlhf.data.in_memory import InMemory, as_sources
 from rlhf.data.inspection import Inspection, inspect
 from rlhf.data.renderer import Renderer
 from rlhf.data.splits import is_held_out, prompt_hash, split
@@ -28,12 +29,14 @@ __all__ = [
     "EncodedComparison",
     "EncodedPrompt",
     "Ids",
+    "InMemory",
     "Inspection",
     "Message",
     "Pair",
     "Prompt",
     "Renderer",
     "Transcript",
+    "as_sources",
     "inspect",
     "is_held_out",
     "load",

@@ -3,10 +3,9 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from os import PathLike
 from typing import Any, cast
 
 from rlhf.data.columns import PROMPT_FIELDS, Columns, Fields, known_columns, mapped_columns, with_nested
@@ -21,6 +20,7 @@ from rlhf.data.examples import (
     Prompt,
     prompt_in,
 )
+from rlhf.data.in_memory import as_sources
 from rlhf.data.layouts import EXPECTED, Kind, recognise
 from rlhf.data.leftovers import check_prompts, doubt_about_replies, leftovers
 from rlhf.data.repeats import without_repeats
@@ -30,7 +30,6 @@ from rlhf.data.turns import last_prompt, shared_opening
 from rlhf.data.values import map_text
 from rlhf.errors import UserError
 
-Source = str | PathLike[str]
 _RATED = {"score", "answers"}  # the fields that min_score applies to
 
 
@@ -125,18 +124,15 @@ class Data:
         )
 
 
-def load(
-    source: Source | Sequence[Source], *, columns: Mapping[str, str] | None = None, split: str | None = None
-) -> Data:
-    """Read a local file, a folder or a Hub data set (`name` or `name:subset`), or several of them in turn.
+def load(source: Any, *, columns: Mapping[str, str] | None = None, split: str | None = None) -> Data:
+    """Read a file, a folder, a Hub data set (`name` or `name:subset`) or what `InMemory` holds, or a list of these.
 
     `columns` maps our fields to the user's columns, and says what their labels mean.
     """
-    names = [str(source)] if isinstance(source, str | PathLike) else list(map(str, source))
-    if not names:
-        raise UserError("data names no file.")
-    mapping = columns or {}
-    tables = joined([table for name in names for table in read_source(name, split, known_columns(mapping))])
+    if not (sources := as_sources(source)):
+        raise UserError("data is an empty list.")
+    names, mapping = list(map(str, sources)), columns or {}
+    tables = joined([table for each in sources for table in read_source(each, split, known_columns(mapping))])
     tables = [with_nested(table, mapping) for table in tables]
     found = dict.fromkeys(name for table in tables for name in table.headers)
     for wanted, name in mapped_columns(mapping).items():

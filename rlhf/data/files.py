@@ -106,12 +106,13 @@ def _read_parquet(source: str, file: IO[bytes]) -> Table:
     try:
         parquet = pyarrow.parquet.ParquetFile(file)
         card = json.loads((parquet.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
-        return read_arrow(source, parquet.iter_batches(batch_size=1024), card.get("info", {}).get("features", {}))
+        classes = class_names(card.get("info", {}).get("features", {}))
+        return replace(read_arrow(source, parquet.iter_batches(batch_size=1024)), classes=classes)
     except pyarrow.ArrowException as error:
         raise UserError(f"Cannot read {source}: {error}") from None
 
 
-def read_arrow(source: str, batches: Iterable[Any], features: dict[str, Any]) -> Table:
+def read_arrow(source: str, batches: Iterable[Any]) -> Table:
     """`datasets` stores values of mixed types, such as messages with differing keys, as JSON text."""
     import pyarrow
 
@@ -125,7 +126,7 @@ def read_arrow(source: str, batches: Iterable[Any], features: dict[str, Any]) ->
         return value
 
     records = (decoded(record, batch.schema) for batch in batches for record in batch.to_pylist())
-    return replace(table_of(source, numbered(source, records)), classes=class_names(features))
+    return table_of(source, numbered(source, records))
 
 
 def class_names(features: dict[str, Any]) -> dict[str, list[str]]:

@@ -1,4 +1,4 @@
-"""A file, a folder or a Hub data set becomes tables. `datasets` says which files of a folder make a split."""
+"""A file, a folder, a Hub data set or an object becomes tables. `datasets` says which files make a folder's split."""
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -8,14 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.data.files import SUFFIXES, class_names, read_arrow, read_file, suffix_of
+from rlhf.data.in_memory import InMemory, is_instance
+from rlhf.data.objects import read_frame, read_records
 from rlhf.data.tables import Table
 from rlhf.errors import UserError
 
 _MOST_NAMED = 20  # of the files that are not read
 
 
-def read_source(source: str, split: str | None, known: Collection[str]) -> list[Table]:
-    """`source` may end in `:subset`. `known` are column names, by which a table's header is found."""
+def read_source(source: str | InMemory, split: str | None, known: Collection[str]) -> list[Table]:
+    """A name may end in `:subset`. `known` are column names, by which a table's header is found."""
+    if isinstance(source, InMemory):
+        return [_read_in_memory(str(source), source.rows, split)]
     path, subset = Path(source).expanduser(), ""
     if path.is_file():
         if split is not None:
@@ -58,9 +62,16 @@ def _through_datasets(source: str) -> Iterator[Any]:
 def _read_saved(source: str, path: Path, split: str | None) -> Table:
     with _through_datasets(source) as datasets:
         dataset = datasets.load_from_disk(str(path))
-    if not isinstance(dataset, dict) and split not in (None, dataset.split):
+    return _read_in_memory(source, dataset, split)
+
+
+def _read_in_memory(source: str, rows: Any, split: str | None) -> Table:
+    is_dataset = is_instance(rows, "datasets", "Dataset")
+    if not isinstance(rows, dict) and split is not None and not (is_dataset and rows.split == split):
         raise UserError(f"{source} holds a single table, so it has no split named {split!r}.")
-    return _table(source, dataset, split)
+    if is_dataset or isinstance(rows, dict):
+        return _table(source, rows, split)
+    return read_records(source, rows) if isinstance(rows, list | tuple) else read_frame(source, rows)
 
 
 def _read_dataset(source: str, name: str, subset: str, split: str | None) -> Table:
@@ -74,9 +85,11 @@ def _table(source: str, dataset: Any, split: str | None) -> Table:
     if isinstance(dataset, dict):
         name = _choose(source, dataset, split)
         dataset, unused = dataset[name], tuple(f"the split {other}" for other in dataset if other != name)
-    return replace(
-        read_arrow(source, dataset.with_format("arrow").iter(1024), dataset.features.to_dict()), unused=unused
-    )
+    if dataset.format["type"] == "custom":  # its transform makes the rows, and Arrow holds them as they were before
+        table = read_records(source, dataset)
+    else:
+        table = read_arrow(source, dataset.with_format("arrow").iter(1024))
+    return replace(table, classes=class_names(dataset.features.to_dict()), unused=unused)
 
 
 def _choose(source: str, splits: Collection[str], split: str | None) -> str:
