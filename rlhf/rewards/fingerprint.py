@@ -30,7 +30,7 @@ _first_form: dict[str, str] = {}  # a function's fingerprint after jobs have use
 
 
 def fingerprint(reward: str | Callable[..., Any]) -> str:
-    """A named function counts by its source files, comments aside, and an object by all that it refers to."""
+    """A named function or class counts by its source files, comments aside, and an object by all that it refers to."""
     if callable(reward):
         found = _hash(_describe(reward, {}, 0))
         return _first_form.get(found, found)
@@ -101,7 +101,7 @@ def _parts(value: Any) -> list[Any]:
             file = _users_file(value.__name__)
             return [value.__name__, file and fingerprint(f"{file}:")]
         case type() if _is_users(value.__module__):
-            methods = {name: each for name, each in vars(value).items() if callable(each) or name[0] != "_"}
+            methods = {name: each for name, each in vars(value).items() if not _is_bookkeeping(name, each)}
             return [value.__qualname__, value.__bases__, methods]
         case type():
             return [value.__module__, value.__qualname__]
@@ -117,6 +117,11 @@ def _parts(value: Any) -> list[Any]:
         slots = [getattr(value, name, None) for name in getattr(type(value), "__slots__", ())]
         return [type(value), getattr(value, "__dict__", None), slots]
     return []
+
+
+def _is_bookkeeping(name: str, attribute: Any) -> bool:
+    """What Python itself keeps in a class, such as its module and its first line."""
+    return name.startswith(("__", "_abc_")) and not callable(attribute)
 
 
 def _function_parts(function: types.FunctionType) -> list[Any]:

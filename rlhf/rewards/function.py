@@ -5,16 +5,18 @@ import copy
 import inspect
 import math
 import threading
-import traceback
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Coroutine, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any
+from typing import Any, TypeVar
 
 from rlhf.errors import UserError
 from rlhf.rewards.completion import Completion
+from rlhf.rewards.failures import explain
 from rlhf.runtime.signals import TimeIsUp, unswallowed, within
 
+T = TypeVar("T")
 _ALWAYS = ("prompts", "completions", "completion_ids")
 
 
@@ -36,9 +38,7 @@ class FunctionReward:
         self.arguments = [name for name in offered if takes_all or name in {each.name for each in parameters}]
 
     def __call__(self, completions: Sequence[Completion]) -> list[float | None]:
-        # A copy, so that a function that edits its arguments cannot edit the data.
-        arguments = {name: [copy.deepcopy(_argument(name, each)) for each in completions] for name in self.arguments}
-        call = partial(self._call, arguments)
+        call = partial(self._call, completions)
         try:
             with unswallowed():
                 returned = within(self._timeout, call) if math.isfinite(self._timeout) else call()
@@ -46,10 +46,10 @@ class FunctionReward:
             raise UserError(
                 f"the reward {self.name} gave no scores in {self._timeout:g} s: mend it, or raise reward_timeout"
             ) from None
-        except (Exception, SystemExit, asyncio.CancelledError) as error:
-            place = traceback.extract_tb(error.__traceback__)[-1]
+        if isinstance(returned, _Raised):
+            error, found = returned.error, explain(returned.error, completions, self._attempt)
             raise UserError(
-                f"the reward {self.name} raised {type(error).__name__}: {error} ({place.filename}, line {place.lineno})"
+                f"the reward {self.name} raised {type(error).__name__}: {error!s:.200}\n\n{found}"
             ) from error
         try:
             if isinstance(returned, str | dict):
@@ -61,15 +61,35 @@ class FunctionReward:
             raise UserError(f"the reward {self.name} returned {len(scores)} scores for {len(completions)} completions")
         return scores
 
-    def _call(self, arguments: dict[str, list[Any]]) -> Any:
-        returned = self._function(**arguments)
-        if inspect.iscoroutine(returned):
-            future = asyncio.run_coroutine_threadsafe(returned, _event_loop())
-            try:
-                return future.result()
-            finally:
-                future.cancel()
-        return list(returned) if isinstance(returned, Iterator) else returned  # a generator's code runs only now
+    def _call(self, completions: Sequence[Completion]) -> Any:
+        # A copy, so that a function that edits its arguments cannot edit the data.
+        arguments = {name: [copy.deepcopy(_argument(name, each)) for each in completions] for name in self.arguments}
+        try:
+            returned = self._function(**arguments)
+            if inspect.iscoroutine(returned):
+                return run_async(returned)
+            return list(returned) if isinstance(returned, Iterator) else returned  # a generator's code runs only now
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            return _Raised(error)
+
+    def _attempt(self, completions: Sequence[Completion]) -> BaseException | None:
+        with unswallowed():
+            returned = self._call(completions)
+        return returned.error if isinstance(returned, _Raised) else None
+
+
+@dataclass(frozen=True)
+class _Raised:
+    error: BaseException
+
+
+def run_async(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Waits for it, also under a notebook's own event loop. A stop signal or a time limit cancels it."""
+    future = asyncio.run_coroutine_threadsafe(coroutine, _event_loop())
+    try:
+        return future.result()
+    finally:
+        future.cancel()
 
 
 @cache

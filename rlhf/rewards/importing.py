@@ -1,13 +1,15 @@
-"""Finds the function that `file.py:function` or `module:function` names, and the source files behind it."""
+"""The user's own code: what `file.py:name` or `module:name` names, its source files, and its frames in a traceback."""
 
 import ast
 import hashlib
 import pkgutil
 import re
 import sys
-from collections.abc import Callable, Iterator
+import traceback
+from collections.abc import Iterator
 from contextlib import suppress
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
+from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -25,17 +27,40 @@ def names_function(spec: str) -> bool:
     return bool(_SPEC.fullmatch(spec))
 
 
-def import_function(spec: str) -> Callable[..., Any]:
+def import_object(spec: str, role: str = "reward") -> Any:
+    """The function or class that `file.py:name` or `module:name` names. `role` is what errors call it."""
+    if not _SPEC.fullmatch(spec):
+        raise UserError(f"cannot load the {role} {spec}: name it as file.py:name or module:name")
     place, name = spec.rsplit(":", 1)
     if place.endswith(".py") and not Path(place).is_file():
-        raise UserError(f"cannot load the reward {spec}: there is no such file")
+        raise UserError(f"cannot load the {role} {spec}: there is no such file")
     try:
-        function = getattr(_module(Path(place)), name) if place.endswith(".py") else pkgutil.resolve_name(spec)
+        found = attrgetter(name)(_module(Path(place))) if place.endswith(".py") else pkgutil.resolve_name(spec)
     except (Exception, SystemExit) as error:
-        raise UserError(f"cannot load the reward {spec}: {type(error).__name__}: {error}") from error
-    if not callable(function):
-        raise UserError(f"the reward {spec} is not a function")
-    return function
+        cause = f"cannot load the {role} {spec}: {type(error).__name__}: {error}"
+        raise UserError(f"{cause}\n\n{user_traceback(error)}" if user_frames(error) else cause) from error
+    if not callable(found):
+        raise UserError(f"the {role} {spec} is not a function or a class")
+    return found
+
+
+def user_traceback(error: BaseException) -> str:
+    """As Python prints it, with only the frames in the user's own code. If there are none, with the last frame."""
+    whole = traceback.TracebackException.from_exception(error)
+    waiting = [whole]
+    while waiting:
+        each = waiting.pop()
+        each.stack[:] = [*filter(_is_users, each.stack)] or each.stack[-1:]
+        waiting += filter(None, [each.__cause__, each.__context__, *(each.exceptions or ())])
+    return "".join(whole.format()).rstrip()
+
+
+def user_frames(error: BaseException) -> list[traceback.FrameSummary]:
+    return [*filter(_is_users, traceback.extract_tb(error.__traceback__))]
+
+
+def _is_users(frame: traceback.FrameSummary) -> bool:
+    return not (frame.filename.startswith("<frozen") or is_installed(Path(frame.filename)))
 
 
 def source_file(spec: str) -> Path | None:

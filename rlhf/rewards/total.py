@@ -11,7 +11,7 @@ from rlhf.models import Compute, RewardModel
 from rlhf.models.loading import short_name
 from rlhf.rewards.completion import Completion, Reward
 from rlhf.rewards.function import FunctionReward
-from rlhf.rewards.importing import import_function, names_function
+from rlhf.rewards.importing import import_object, names_function
 from rlhf.rewards.model import ModelReward
 
 
@@ -46,7 +46,7 @@ class WeightedReward:
         unused = list(labels)
         for spec in specs:
             if callable(spec) or names_function(spec):
-                rewards.append(FunctionReward(spec if callable(spec) else import_function(spec), columns, timeout))
+                rewards.append(FunctionReward(spec if callable(spec) else import_object(spec), columns, timeout))
             else:
                 reward_model = RewardModel.load(spec, compute, date=date)
                 label = unused.pop(0) if unused and reward_model.model.config.num_labels > 1 else None

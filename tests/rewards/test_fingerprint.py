@@ -11,7 +11,7 @@ import pytest
 import trl.rewards
 
 from rlhf.rewards.fingerprint import fingerprint
-from rlhf.rewards.importing import import_function
+from rlhf.rewards.importing import import_object
 
 
 class Bonus:
@@ -37,6 +37,10 @@ MAKERS = {
     "body": lambda n: in_a_notebook(f"f = lambda xs: [x + {n} for x in xs]"),
     "global": lambda n: in_a_notebook(f"W = dict(a={n})\nf = lambda xs: [W['a'] for x in xs]"),
     "pattern": lambda n: in_a_notebook(f"P = re.compile('{n}')\nf = lambda x: P.match(x)"),
+    "class": lambda n: in_a_notebook(f"class f:\n    def step(self, text): return {n}"),
+    "class attribute": lambda n: in_a_notebook(f"class f:\n    _SIZE = {n}"),
+    "base class": lambda n: in_a_notebook(f"class Base:\n    def __init__(self): self.n = {n}\nclass f(Base): pass"),
+    "class global": lambda n: in_a_notebook(f"N = {n}\nclass f:\n    @classmethod\n    def size(cls): return N"),
     "helper": lambda n: in_a_notebook(f"import functools\n@functools.cache\ndef g(): return {n}\nf = lambda: g()"),
 }
 
@@ -67,7 +71,7 @@ def test_a_file_counts_with_the_neighbours_that_it_imports_and_runs_again_once_t
     spec, seen = f"{tmp_path}/r.py:f", {}
     for size in (1, 22):
         (tmp_path / "its_neighbour.py").write_text(f"SIZE = {size}")
-        seen[fingerprint(spec)] = import_function(spec)()
+        seen[fingerprint(spec)] = import_object(spec)()
     assert list(seen.values()) == [1, 22]
 
 
@@ -77,7 +81,7 @@ def test_a_file_runs_once_so_its_functions_share_state_and_reach_worker_processe
         "def pooled(texts):\n    calls.append(1)\n"
         "    with multiprocessing.get_context('fork').Pool(1) as pool: return pool.map(size, texts)"
     )
-    pooled, count = (import_function(f"{tmp_path}/r.py:{name}") for name in ("pooled", "count"))
+    pooled, count = (import_object(f"{tmp_path}/r.py:{name}") for name in ("pooled", "count"))
     assert (pooled(["a", "bc"]), count()) == ([1, 2], 1)
 
 
