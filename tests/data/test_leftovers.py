@@ -262,7 +262,7 @@ VALID = [
 NAMES = st.from_regex(r"x[a-z_]{0,6}[a-z]", fullmatch=True) | st.sampled_from(
     ["quality", "is_correct", "passage", "reply", "source", "id", "thought", "votes"]
 )
-SCALARS = st.booleans() | st.integers(-1, 5) | st.text(st.characters(renderer="utf-8"), min_size=1, max_size=12)
+SCALARS = st.booleans() | st.integers(-1, 5) | st.text(st.characters(codec="utf-8"), min_size=1, max_size=12)
 VALUES = SCALARS | st.lists(SCALARS, min_size=1, max_size=2) | st.dictionaries(st.text(max_size=3), SCALARS, max_size=2)
 
 
