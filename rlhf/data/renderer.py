@@ -141,6 +141,10 @@ class Renderer:
         """From the ids that an encoder reads to their `token_type_ids`."""
         return TokenTypes(self._text.tokens, self._pairs.separator if self._pairs else ())
 
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text of ids that follow other text, special tokens included."""
+        return self._text.tokens.decode(list(map(int, ids)))
+
     def reply_text(self, ids: Sequence[int]) -> str:
         """The text of sampled ids up to the stop token, with the space that joins it to a raw prompt.
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from rlhf.data.examples import Ids
 from rlhf.generation.kv_cache import SCRATCH, KVCache
 from rlhf.generation.requests import CompletionOutput, Request, SamplingParams
+from rlhf.generation.stop_strings import StopStrings
 from rlhf.kernels.attention import Attention, Layer, padded_rows, send
 from rlhf.kernels.cuda_graphs import Graphs
 from rlhf.kernels.paged_attention import GroupedAttention
@@ -56,6 +57,7 @@ class Decoder:
         # The host plans with these: each row's slots by position, its prompt's length, and its new tokens so far.
         self.table = np.full((rows, capacity.length), SCRATCH, np.int32)
         self.starts, self.counts = np.zeros(rows, np.int64), np.ones(rows, np.int64)
+        self._at_stop_string = np.zeros(rows, bool)
         self._table, self._starts = zeros(self.table.shape, dtype=torch.int32), zeros(rows)
         self._counts, self._limits, self._going = zeros(rows) + 1, zeros(rows), zeros(rows, dtype=torch.bool)
         self._tokens, self._batch = zeros(rows, columns), zeros(capacity.rows)
@@ -74,6 +76,7 @@ class Decoder:
         """Runs the prompts, and samples each one's first token. `slots` has a slot for each position."""
         for row, request, own in zip(rows, requests, slots, strict=True):
             self.table[row, : len(own)], self.starts[row] = own, len(request.prompt)
+        self.counts[rows], self._at_stop_string[rows] = 0, False
         at, uniforms = self._send(rows), padded_rows([request.uniforms() for request in requests])
         self._table[at], self._starts[at] = self._send(self.table[rows]), self._send(self.starts[rows])
         self._limits[at] = self._send(np.array([request.max_new_tokens for request in requests]))
@@ -139,7 +142,7 @@ class Decoder:
 
     def _sample(self, rows: Tensor, hidden: Tensor) -> None:
         counts, going = self._counts[rows], self._going[rows]
-        tokens, logprobs = self._head.sample(hidden, self._uniforms[rows, counts], self.params.temperature)
+        tokens, logprobs = self.params.choose(self._head, hidden, self._uniforms[rows, counts])
         self._tokens[rows, counts], self._logprobs[rows, counts] = tokens, logprobs
         if self.params.keeps_states:
             self._states[rows, counts] = hidden.to(self._states.dtype)
@@ -148,15 +151,27 @@ class Decoder:
 
     def going(self) -> np.ndarray:
         """Which rows go on. The host waits for the device here, and learns each row's count of new tokens."""
+        searched = self.counts
         self.counts, going = torch.stack([self._counts, self._going]).cpu().numpy()
-        return going.astype(bool)
+        if self.params.stop_strings:
+            self._cut_at_stop_strings(self.params.stop_strings, searched)
+        return going.astype(bool) & ~self._at_stop_string
+
+    def _cut_at_stop_strings(self, stops: StopStrings, searched: np.ndarray) -> None:
+        """Only the host can read text, so what a GPU has sampled past a stop string is discarded."""
+        rows = np.flatnonzero(self.counts > searched)
+        for row, tokens in zip(rows, self._tokens[self._send(rows)].cpu().numpy(), strict=True):
+            if end := stops.end(tokens[: self.counts[row]], searched[row]):
+                self.counts[row], self._at_stop_string[row] = end, True
+                self._counts[row], self._going[row] = end, False
 
     def outputs(self, rows: np.ndarray) -> list[CompletionOutput]:
         """What the rows had sampled at the last call of `going`."""
         at, outputs = self._send(rows), []
         for row, tokens, logprobs in zip(rows, self._tokens[at].tolist(), self._logprobs[at].cpu(), strict=True):
             count = self.counts[row]
-            stopped, states = tokens[count - 1] in self.params.stop_ids, self._states[row, :count]
+            stopped = tokens[count - 1] in self.params.stop_ids or bool(self._at_stop_string[row])
+            states = self._states[row, :count]
             outputs.append(CompletionOutput(tuple(tokens[:count]), stopped, logprobs[:count].clone(), states.clone()))
         return outputs
 

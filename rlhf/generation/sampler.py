@@ -13,6 +13,7 @@ from rlhf.generation import stock
 from rlhf.generation.decoder import MOST_STATIC_ROWS, Capacity, Decoder, Kernels
 from rlhf.generation.requests import CompletionOutput, Request, SamplingParams, Seed
 from rlhf.generation.scheduler import Scheduler
+from rlhf.generation.stop_strings import StopStrings
 from rlhf.kernels.cuda_graphs import Graphs
 from rlhf.models import Policy
 from rlhf.models.memory import Budget
@@ -47,14 +48,24 @@ class Sampler:
         return self._memory.cache_budget(self._token_bytes)
 
     def sample(
-        self, prompts: Sequence[Ids], seeds: Sequence[Seed], *, max_new_tokens: int, temperature: float = 1.0
+        self,
+        prompts: Sequence[Ids],
+        seeds: Sequence[Seed],
+        *,
+        max_new_tokens: int,
+        temperature: float = 1.0,
+        greedy: bool = False,
+        stop: Sequence[str] = (),
     ) -> list[CompletionOutput]:
         """One completion for each prompt and seed. Repeat a prompt to sample it several times at little cost.
 
         A completion depends on its prompt and seed alone, not on the batch or process that it ran in.
+        It ends with a stop token, or with the token that completes one of the strings in `stop`.
         """
         requests = [Request(prompt, seed, max_new_tokens) for prompt, seed in zip(prompts, seeds, strict=True)]
-        params = SamplingParams(temperature, self.policy.renderer.stop_ids, self._keeps_states)
+        renderer = self.policy.renderer
+        stop_strings = StopStrings(tuple(stop), renderer.decode) if stop else None
+        params = SamplingParams(temperature, renderer.stop_ids, self._keeps_states, greedy, stop_strings)
 
         def attempt() -> list[CompletionOutput]:
             try:

@@ -38,21 +38,30 @@ def generate(policy: Policy, requests: Sequence[Request], params: SamplingParams
 
     def sample(hidden: Tensor) -> Tensor:
         hidden = hidden[:, -1]
-        tokens, logprobs = head.sample(hidden, uniforms[:, len(steps)], params.temperature)
+        tokens, logprobs = params.choose(head, hidden, uniforms[:, len(steps)])
         steps.append((tokens, logprobs, hidden[:, : head.width * params.keeps_states].clone()))
         return uniforms.new_zeros(len(tokens), 1, head.vocabulary).scatter_(2, tokens[:, None, None], 1.0)
+
+    string_ends: list[int | None] = [None] * len(requests)
+
+    def at_stop_string(ids: Tensor, *_: object) -> Tensor:
+        if params.stop_strings:
+            for row, new in enumerate(ids[:, width:].cpu().numpy()):
+                string_ends[row] = string_ends[row] or params.stop_strings.end(new, len(new) - 1)
+        return torch.tensor([end is not None for end in string_ends], device=device)
 
     stops = sorted(params.stop_ids) or None
     plain = GenerationConfig(max_new_tokens=uniforms.shape[1], eos_token_id=stops, pad_token_id=0, disable_compile=True)
     with ExitStack() as undo, policy.backbone.with_stock_attention(), policy.backbone.running():
         patch(undo, model, "generation_config", plain)
         patch(undo, model.get_output_embeddings(), "forward", sample)
-        model.generate(inputs.clamp(min=0), attention_mask=(inputs >= 0).long())
+        model.generate(inputs.clamp(min=0), attention_mask=(inputs >= 0).long(), stopping_criteria=[at_stop_string])
     tokens, logprobs, states = (torch.stack(each, 1) for each in zip(*steps, strict=True))
     outputs = []
-    for request, ids, row, row_states in zip(requests, tokens.tolist(), logprobs.cpu(), states, strict=True):
-        ids = ids[: request.max_new_tokens]
+    rows = zip(requests, string_ends, tokens.tolist(), logprobs.cpu(), states, strict=True)
+    for request, string_end, ids, row, row_states in rows:
+        ids = ids[: request.max_new_tokens][:string_end]
         end = next((index + 1 for index, token in enumerate(ids) if token in params.stop_ids), len(ids))
-        stopped = ids[end - 1] in params.stop_ids
+        stopped = ids[end - 1] in params.stop_ids or end == string_end
         outputs.append(CompletionOutput(tuple(ids[:end]), stopped, row[:end].clone(), row_states[:end].clone()))
     return outputs

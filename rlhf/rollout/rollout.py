@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rlhf.data.examples import EncodedPrompt, Transcript
+from rlhf.errors import UserError
 from rlhf.generation import Sampler
 from rlhf.rewards.completion import Completion
 from rlhf.rewards.total import Score, WeightedReward
@@ -19,6 +20,12 @@ class Task:
     reward: WeightedReward | None
     max_new_tokens: int
     temperature: float = 1.0
+    greedy: bool = False  # take the likeliest token; log-probs are then at temperature 1
+    stop: tuple[str, ...] = ()  # a completion also ends with the token that completes one of these strings
+
+    def __post_init__(self) -> None:
+        if "" in self.stop:
+            raise UserError("a stop string cannot be empty")
 
 
 def rollout(
@@ -35,7 +42,12 @@ def rollout(
     row_seeds = [(*seed, sample) for seed in seeds for sample in range(samples)]
     with stopwatch.timing("sample"):
         outputs = sampler.sample(
-            [row.ids for row in rows], row_seeds, max_new_tokens=task.max_new_tokens, temperature=task.temperature
+            [row.ids for row in rows],
+            row_seeds,
+            max_new_tokens=task.max_new_tokens,
+            temperature=task.temperature,
+            greedy=task.greedy,
+            stop=task.stop,
         )
         completions = []
         for row, output in zip(rows, outputs, strict=True):

@@ -24,6 +24,7 @@ class Experience(Generic[Trace]):
     values: Tensor  # zeros where there is no critic
     rewards: Tensor  # a NaN anywhere leaves the episode out of training
     final_value: float = 0.0  # the critic's value of the next state, if a time limit cut the episode
+    masked: bool = False  # it counts in baselines, and has no loss of its own
 
 
 @dataclass(frozen=True)

@@ -63,6 +63,7 @@ class PromptSource:
     seed: int = 0
     no_stop_penalty: float = 0.0
     overlong_penalty: float = 0.0
+    mask_cut_off: bool = False  # an episode that was cut off counts in its group's baseline, and has no loss
     latest: list[list[Episode]] = field(default_factory=list)
     constant: set[str] = field(init=False)  # the metrics' names of the rewards that never told two episodes apart
 
@@ -117,6 +118,7 @@ class PromptSource:
             rewards = torch.zeros_like(episode.logprobs)
             rewards[-1] = episode.score.total - self.penalty(episode)
             row = Experience(episode.transcript, group, episode.logprobs, next(references), next(values), rewards)
+            row = replace(row, masked=self.mask_cut_off and not episode.stopped)
             return replace(episode, states=torch.empty(episode.tokens, 0)), row  # states stay on their process
 
         return [[experienced(each, at) for each in group] for at, group in zip(prompts, groups, strict=True)]

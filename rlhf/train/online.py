@@ -58,7 +58,9 @@ class OnlineLoop(Generic[Trace]):
             if self.kl.budget and not self.kl.coef:
                 self.kl = self.kl.started(score_spread(batch, self.algorithm))
             credit = assign_credit(batch, self.algorithm, self.kl.coef)
-            metrics |= self._update([episode.trace for episode in episodes], batch, credit)
+            if rows := [row for row, episode in enumerate(episodes) if not episode.masked]:
+                taken = rows, batch.mask.shape[1], batch.mask.device
+                metrics |= self._update([episodes[row].trace for row in rows], batch.take(*taken), credit.take(*taken))
             metrics["entropy"] = -masked.mean(batch.logprobs, batch.mask).item()
             if self.algorithm.needs_critic:
                 explained = masked.explained_variance(batch.values, credit.value_targets, batch.mask)

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from collections import Counter
 
@@ -112,7 +113,7 @@ def test_a_model_that_reads_its_padding_decodes_one_length_at_a_time(model, monk
     monkeypatch.setattr(
         BloomForCausalLM,
         "generate",
-        lambda self, ids, attention_mask: generate(self, ids, attention_mask=torch.ones_like(ids)),
+        lambda self, ids, attention_mask, **rest: generate(self, ids, attention_mask=torch.ones_like(ids), **rest),
     )
     policy = Policy.load(model("bloom"), tiny.compute(say=said.append))
     replies = sample(policy, max_new_tokens=4)
@@ -144,3 +145,30 @@ def test_in_bf16_every_speedup_stays_on_and_the_sampler_agrees_with_the_trainer(
         ours = policy.logprobs([tiny.Transcript.of(ids, each.ids) for ids, each in zip(PROMPTS, replies, strict=True)])
         assert (torch.cat(ours) - torch.cat([reply.logprobs for reply in replies])).abs().mean() < 0.02
         tiny.disturb(policy.weights.trainable, 0.02)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "bloom"])
+def test_greedy_decoding_takes_the_likeliest_token_and_gives_logprobs_at_temperature_1(model, family):
+    oracle = tiny.stock(model(family))
+    replies = sample(Policy.load(model(family), tiny.compute()), max_new_tokens=8, greedy=True, temperature=0.5)
+    for prompt, reply in zip(PROMPTS, replies, strict=True):
+        logits = oracle(torch.tensor([prompt + reply.ids], device=tiny.DEVICE)).logits[0, len(prompt) - 1 : -1]
+        best = logits.detach().cpu().log_softmax(-1).max(-1)
+        assert reply.ids == tuple(best.indices.tolist())
+        torch.testing.assert_close(reply.logprobs, best.values, atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["llama", "bloom"])
+def test_a_completion_ends_with_the_token_that_completes_a_stop_string(model, family):
+    sampler, steps = Sampler(Policy.load(model(family), tiny.compute())), []
+    decode, work = sampler.policy.renderer.decode, ([(5, 6)] * 30, range(30))
+    whole = sampler.sample(*work, max_new_tokens=60)
+    texts = [decode(each.ids[:20]) for each in whole]
+    # One string for each completion. Some span two tokens, and some are one character of two tokens.
+    stop = [re.search(r"[ -~]{2}|[\x80-\u07ff]|[ -~](?=[^ -~]*$)", text)[0] for text in texts]
+    assert any(len(each) == 2 for each in stop) and not all(map(str.isascii, stop))
+    sampler.policy.model.get_input_embeddings().register_forward_hook(lambda *_: steps.append(1))
+    for free, cut in zip(whole, sampler.sample(*work, max_new_tokens=60, stop=stop), strict=True):
+        end = next(end for end in range(21) if any(each in decode(free.ids[:end]) for each in stop))
+        assert (cut.ids, cut.stopped, len(cut.logprobs)) == (free.ids[:end], True, end)
+    assert len(steps) <= 20 + 8

@@ -105,3 +105,16 @@ def test_the_controller_settles_a_policy_with_momentum_at_the_budget(budget, sta
     assert kls[-40:] == pytest.approx([budget] * 40, rel=0.2)
     assert max(kls) < 1.5 * budget
     assert KLControl(start).after(99.0).coef == start
+
+
+def test_a_masked_episode_counts_in_the_baseline_and_has_no_loss():
+    class Masking(Bandit):
+        def collect(self, draw):
+            return Draw([replace(each, masked=each.trace[1] > 1) for each in super().collect(draw).episodes], {})
+
+    bandit = Masking(lambda draw: [[2, 3]] if draw == 0 else [[1, 1, 4]])
+    updater = Updater([ParameterGroup("model", {"logits": bandit.logits}, 0.1)])
+    loop = OnlineLoop(bandit, bandit, PRESETS["grpo"], updater)
+    assert loop.step()["unscored"] == 0 and not bandit.logits.any()
+    loop.step()
+    assert bandit.trained_on == [1, 1] and bandit.logits[0] < 0  # worse than the masked one
