@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from rlhf.config.schema import Sampling
 from rlhf.data import EncodedPrompt
 from rlhf.distributed.cluster import Cluster
-from rlhf.evaluation import Sample
+from rlhf.evaluation import ScoredCompletion
 from rlhf.generation import Sampler
 from rlhf.models import Reference
 from rlhf.rewards.total import WeightedReward
@@ -17,7 +17,7 @@ from rlhf.rollout import Task, rollout
 class Examined:
     """One prompt's samples, and the sum of the reference's log-probabilities of their tokens."""
 
-    samples: list[Sample]
+    samples: list[ScoredCompletion]
     reference_logprob: float
 
 
@@ -54,7 +54,7 @@ class Examiner:
             rows = self.reference.contrast(policy, [each.transcript for each in answers], temperature)
             contrasts = [row.sum(0).tolist() for row in rows]
         samples = [
-            Sample(str(each.completion.reply), each.tokens, each.stopped, score.total, judge, kl, score.parts)
+            ScoredCompletion(str(each.completion.reply), each.tokens, each.stopped, score.total, judge, kl, score.parts)
             for each, score, judge, (kl, _) in zip(answers, self.reward(completions), judged, contrasts, strict=True)
         ]
         return [

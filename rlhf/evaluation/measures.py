@@ -8,8 +8,8 @@ import numpy as np
 
 from rlhf.evaluation import degeneration
 from rlhf.evaluation.best_of import pass_at_k
+from rlhf.evaluation.candidates import Candidate
 from rlhf.evaluation.estimates import Array, Estimate, by_prompt, is_pass_fail, mean, mean_score, share
-from rlhf.evaluation.samples import Candidate
 from rlhf.evaluation.wins import Contest, contest
 
 
@@ -37,7 +37,7 @@ class Profile:
 
 @dataclass(frozen=True)
 class Measured:
-    """A profile, with the per-prompt values that paired comparisons need."""
+    """A profile, with the per-prompt values that a contrast pairs up."""
 
     candidate: Candidate
     profile: Profile
@@ -46,7 +46,7 @@ class Measured:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Contrast:
     """A model against the reference. Changes are paired by prompt."""
 
     model: Profile
@@ -82,12 +82,12 @@ def measure(prompts: Sequence[str], candidates: Sequence[Candidate]) -> list[Mea
     ]
 
 
-def contrast(model: Measured, reference: Measured) -> Comparison:
+def against(model: Measured, reference: Measured) -> Contrast:
     ours, theirs = model.candidate, reference.candidate
     lengths = ours.lengths, theirs.lengths
     rewards, judgements = (ours.rewards, theirs.rewards), (ours.judgements, theirs.judgements)
     checks, parts = model.profile.pass_at_k.keys(), model.profile.components.keys()
-    return Comparison(
+    return Contrast(
         model=model.profile,
         reference=reference.profile,
         by_reward=contest(*rewards, *lengths),

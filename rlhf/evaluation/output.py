@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Mapping
 from dataclasses import is_dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import numpy as np
 from rlhf.evaluation.estimates import Estimate
 from rlhf.evaluation.table import cell
 from rlhf.printable import printable
+from rlhf.runtime.passages import abridge
 
 MAX_CHARACTERS_SHOWN = 4000
 
@@ -40,7 +42,7 @@ def render(template: str, **context: Any) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(cell=cell, abridge=_abridge)
+    environment.filters.update(cell=cell, abridge=partial(abridge, limit=MAX_CHARACTERS_SHOWN))
     return printable(environment.get_template(template).render(context))
 
 
@@ -48,9 +50,3 @@ def write(folder: Path, page: str, figures: Mapping[str, Any]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "report.html").write_text(page, encoding="utf-8")
     (folder / "report.json").write_text(json.dumps(figures, indent=2, allow_nan=False) + "\n", encoding="utf-8")
-
-
-def _abridge(text: str) -> str:
-    # Both ends are kept: a prompt's question and a reply's breakdown both tend to come last.
-    half, excess = MAX_CHARACTERS_SHOWN // 2, len(text) - MAX_CHARACTERS_SHOWN
-    return f"{text[:half]}\n[… {excess:,} characters left out …]\n{text[-half:]}" if excess > 0 else text

@@ -7,10 +7,10 @@ import numpy as np
 import scipy
 
 from rlhf.evaluation.best_of import BestOfN
+from rlhf.evaluation.candidates import Candidate
 from rlhf.evaluation.charts import COLOURS, GREY, Chart, Series, chart, estimates
 from rlhf.evaluation.estimates import Array
-from rlhf.evaluation.measures import Comparison
-from rlhf.evaluation.samples import Candidate
+from rlhf.evaluation.measures import Contrast
 
 MAX_POINTS = 300
 CURVES = {
@@ -63,23 +63,23 @@ def model_colours(count: int) -> list[str]:
 def tradeoffs(
     reference: Candidate,
     models: Sequence[Candidate],
-    comparisons: Sequence[Comparison],
+    contrasts: Sequence[Contrast],
     best: Sequence[BestOfN],
 ) -> list[Chart]:
     """Reward and judge against KL, beside best-of-n from the reference, and the spread of lengths."""
     charts = []
     for score, caption in TRADEOFFS.items():
-        if not any(getattr(comparison.model, score) for comparison in comparisons):
+        if not any(getattr(contrast.model, score) for contrast in contrasts):
             continue
         series = [Series([p.kl for p in best], [getattr(p, score).value for p in best], GREY, "dashed-dots")]
-        for model, comparison, colour in zip(models, comparisons, model_colours(len(models)), strict=True):
+        for model, contrast, colour in zip(models, contrasts, model_colours(len(models)), strict=True):
             kl, training = _logged(model, "kl", score)
             held_out_kl, held_out = _logged(model, "eval_kl", f"eval_{score}")
-            final = getattr(comparison.model, score)
+            final = getattr(contrast.model, score)
             series += [
                 Series(_thin(_smooth(kl)), _thin(_smooth(training)), colour, "faint"),
                 Series(held_out_kl, held_out, colour, "dots"),
-                estimates([(comparison.model.kl.value, final)], colour, "diamond"),
+                estimates([(contrast.model.kl.value, final)], colour, "diamond"),
             ]
         charts.append(chart(f"{score.capitalize()} against KL", caption, "KL to the reference, nats", series))
     return [*charts, _lengths(reference, models)]

@@ -10,38 +10,38 @@ from rich.console import Console, ConsoleOptions, RenderResult
 from rlhf.errors import UserError
 from rlhf.evaluation import output, plots, terminal
 from rlhf.evaluation.best_of import BestOfN, best_of_n
+from rlhf.evaluation.candidates import Candidate
 from rlhf.evaluation.examples import Examples, pick_examples
-from rlhf.evaluation.measures import Comparison, Profile, contrast, measure
-from rlhf.evaluation.samples import Candidate
+from rlhf.evaluation.measures import Contrast, Profile, against, measure
 from rlhf.evaluation.table import figures
 from rlhf.evaluation.verdict import NOT_HELD_OUT, Finding, Verdict, decide
 
 
 @dataclass(frozen=True)
-class Result:
+class Assessment:
     """What the report says of one model."""
 
     candidate: Candidate
-    comparison: Comparison
+    contrast: Contrast
     verdict: Verdict
     examples: Examples
 
     def to_json(self) -> dict[str, Any]:
-        comparison, by_judge = self.comparison, self.comparison.by_judge
+        contrast, by_judge = self.contrast, self.contrast.by_judge
         return output.plain(
             {
                 "verdict": self.verdict.label,
                 "worse": self.verdict.worse,
                 "reasons": self.verdict.reasons,
                 "flags": [finding.check for finding in self.verdict.findings if finding.weight == "gaming"],
-                "win_rate": comparison.decisive.win_rate,
-                "win_rate_by": comparison.scorer,
-                "length_controlled_win_rate": comparison.decisive.controlled,
-                "length_overlap": comparison.decisive.overlap,
-                "reward_win_rate": comparison.by_reward.win_rate,
-                "reward_gain": comparison.by_reward.gain,
+                "win_rate": contrast.decisive.win_rate,
+                "win_rate_by": contrast.scorer,
+                "length_controlled_win_rate": contrast.decisive.controlled,
+                "length_overlap": contrast.decisive.overlap,
+                "reward_win_rate": contrast.by_reward.win_rate,
+                "reward_gain": contrast.by_reward.gain,
                 "judge_gain": by_judge.gain if by_judge else None,
-                **vars(comparison.model),
+                **vars(contrast.model),
                 "examples": self.examples,
             }
         )
@@ -52,14 +52,14 @@ class Report:
     prompts: int
     reference: Candidate
     baseline: Profile  # the reference's figures
-    results: Sequence[Result]
+    assessments: Sequence[Assessment]
     best_of_n: Sequence[BestOfN]
     notes: Mapping[str, str]
     held_out: bool  # the prompts are known to be
 
     def to_json(self) -> dict[str, Any]:
         """The first model's figures at the top level, then the reference's and every model's."""
-        models = [result.to_json() for result in self.results]
+        models = [assessment.to_json() for assessment in self.assessments]
         return {
             "format": 1,
             **{key: value for key, value in models[0].items() if key != "examples"},
@@ -73,24 +73,24 @@ class Report:
 
     def write(self, folder: Path) -> None:
         """Write report.html and report.json."""
-        comparisons = [result.comparison for result in self.results]
-        models = [result.candidate for result in self.results]
+        contrasts = [assessment.contrast for assessment in self.assessments]
+        models = [assessment.candidate for assessment in self.assessments]
         page = output.render(
             "report.html",
             report=self,
-            rows=figures(comparisons),
+            rows=figures(contrasts),
             colours=plots.model_colours(len(models)),
-            tradeoffs=plots.tradeoffs(self.reference, models, comparisons, self.best_of_n),
+            tradeoffs=plots.tradeoffs(self.reference, models, contrasts, self.best_of_n),
             curves=plots.training_curves(models),
         )
         output.write(folder, page, self.to_json())
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        names = [result.candidate.name for result in self.results]
-        rows = [row for row in figures([result.comparison for result in self.results]) if row.headline]
+        names = [assessment.candidate.name for assessment in self.assessments]
+        rows = [row for row in figures([assessment.contrast for assessment in self.assessments]) if row.headline]
         yield terminal.table(["reference", *names], rows)
-        for name, result in zip(names, self.results, strict=True):
-            verdict = result.verdict
+        for name, assessment in zip(names, self.assessments, strict=True):
+            verdict = assessment.verdict
             yield terminal.conclusion(f"{name}: {verdict.headline}", verdict.tone, verdict.reasons)
 
 
@@ -109,11 +109,11 @@ def compare(
         if len(candidate.samples) != len(prompts) or len(counts) != 1 or 0 in counts:
             raise ValueError(f"{candidate.name} needs equally many samples for each of {len(prompts)} prompts")
     baseline, *measured = measure(prompts, [reference, *models])
-    results = []
+    assessments = []
     for model in measured:
-        comparison = contrast(model, baseline)
-        examples = pick_examples(prompts, reference, model.candidate, judged=comparison.by_judge is not None)
-        results.append(Result(model.candidate, comparison, decide(comparison, len(prompts), known), examples))
+        contrast = against(model, baseline)
+        examples = pick_examples(prompts, reference, model.candidate, judged=contrast.by_judge is not None)
+        assessments.append(Assessment(model.candidate, contrast, decide(contrast, len(prompts), known), examples))
     curve = best_of_n(reference.rewards, reference.judgements)
     held_out = all(finding.check != NOT_HELD_OUT for finding in known)
-    return Report(len(prompts), reference, baseline.profile, results, curve, dict(notes), held_out)
+    return Report(len(prompts), reference, baseline.profile, assessments, curve, dict(notes), held_out)

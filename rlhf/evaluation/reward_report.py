@@ -12,7 +12,7 @@ from rlhf.evaluation import output, terminal
 from rlhf.evaluation.charts import COLOURS, GREY, Chart, Series, chart, estimates
 from rlhf.evaluation.estimates import Estimate
 from rlhf.evaluation.reward_measures import RewardFigures, ScoredPair, measure_pairs
-from rlhf.evaluation.table import Row, cell
+from rlhf.evaluation.table import TableRow, cell
 
 ABOVE_BASELINES = "beats chance and length alone"
 ONLY_LENGTH = "not shown to beat length alone"
@@ -76,9 +76,11 @@ class RewardReport(RewardFigures):
         yield terminal.table([f"{self.pairs:,} {self.unit}"], [row for row in self._rows() if row.headline])
         yield terminal.conclusion(f"Reward model: {self.verdict}", self.tone, self.reasons)
 
-    def _rows(self) -> list[Row]:
-        def row(label: str, meaning: str, figure: Estimate | float, spec: str = ".1%", headline: bool = False) -> Row:
-            return Row(label, meaning, [cell(figure, spec)], headline)
+    def _rows(self) -> list[TableRow]:
+        def row(
+            label: str, meaning: str, figure: Estimate | float, spec: str = ".1%", headline: bool = False
+        ) -> TableRow:
+            return TableRow(label, meaning, [cell(figure, spec)], headline)
 
         rows = [
             row("Accuracy", "Ties count half; 50% is chance", self.accuracy, headline=True),

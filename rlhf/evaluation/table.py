@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from rlhf.evaluation.estimates import UNKNOWN, Estimate
-from rlhf.evaluation.measures import Comparison, Profile
+from rlhf.evaluation.measures import Contrast, Profile
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class Cell:
 
 
 @dataclass(frozen=True)
-class Row:
+class TableRow:
     label: str
     meaning: str
     cells: list[Cell]
@@ -30,22 +30,22 @@ def cell(figure: Estimate | float, spec: str) -> Cell:
     return Cell(f"{figure.value:{spec}}", f"{figure.low:{spec}} to {figure.high:{spec}}")
 
 
-def figures(comparisons: Sequence[Comparison]) -> list[Row]:
+def figures(contrasts: Sequence[Contrast]) -> list[TableRow]:
     """A column for the reference, then one a model. A row in which nothing was measured is left out."""
-    rows = [*_contests(comparisons), *_profiles([comparisons[0].reference, *(c.model for c in comparisons)])]
+    rows = [*_contests(contrasts), *_profiles([contrasts[0].reference, *(c.model for c in contrasts)])]
     return [row for row in rows if any(each.value not in ("", "–") for each in row.cells)]
 
 
-def _contests(comparisons: Sequence[Comparison]) -> list[Row]:
-    def row(label: str, meaning: str, show: Callable[[Comparison], Cell], headline: bool = True) -> Row:
-        return Row(label, meaning, [Cell(""), *map(show, comparisons)], headline)
+def _contests(contrasts: Sequence[Contrast]) -> list[TableRow]:
+    def row(label: str, meaning: str, show: Callable[[Contrast], Cell], headline: bool = True) -> TableRow:
+        return TableRow(label, meaning, [Cell(""), *map(show, contrasts)], headline)
 
-    def controlled(comparison: Comparison) -> Cell:
-        contest = comparison.decisive
+    def controlled(contrast: Contrast) -> Cell:
+        contest = contrast.decisive
         unmatched = contest.win_rate and not contest.controlled
         return Cell("too little overlap") if unmatched else cell(contest.controlled, ".1%")
 
-    scorer = comparisons[0].scorer
+    scorer = contrasts[0].scorer
     rows = [
         row(
             f"Win rate, by the {scorer}",
@@ -65,12 +65,12 @@ def _contests(comparisons: Sequence[Comparison]) -> list[Row]:
     return rows
 
 
-def _profiles(profiles: Sequence[Profile]) -> list[Row]:
-    def row(label: str, meaning: str, field: str, spec: str, headline: bool = False) -> Row:
-        return Row(label, meaning, [cell(getattr(profile, field), spec) for profile in profiles], headline)
+def _profiles(profiles: Sequence[Profile]) -> list[TableRow]:
+    def row(label: str, meaning: str, field: str, spec: str, headline: bool = False) -> TableRow:
+        return TableRow(label, meaning, [cell(getattr(profile, field), spec) for profile in profiles], headline)
 
     components = [
-        Row(
+        TableRow(
             f"Reward: {name}",
             "One of its parts",
             [cell(p.components.get(name, UNKNOWN), ".3f") for p in profiles],
@@ -78,7 +78,7 @@ def _profiles(profiles: Sequence[Profile]) -> list[Row]:
         for name in profiles[-1].components
     ]
     passes = [
-        Row(
+        TableRow(
             f"pass@{k}" if name == "reward" else f"pass@{k}: {name}",
             "A single reply passes" if k == 1 else f"At least one of {k} replies passes",
             [cell(p.pass_at_k.get(name, {}).get(k, UNKNOWN), ".1%") for p in profiles],

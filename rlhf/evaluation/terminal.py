@@ -7,28 +7,32 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from rlhf.evaluation.table import Row
+from rlhf.evaluation.table import TableRow
 from rlhf.printable import printable
 
 STYLES = {"good": "bold green", "unsure": "bold yellow", "bad": "bold red"}
 
 
-def table(columns: Sequence[str], rows: Sequence[Row]) -> Table:
+def text(words: str, style: str = "") -> Text:
+    return Text(printable(words), style)
+
+
+def table(columns: Sequence[str], rows: Sequence[TableRow]) -> Table:
     """Past two columns, intervals would wrap, and are left to the page."""
     grid = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
     for name in ("", *columns):
-        grid.add_column(Text(printable(name)), overflow="fold")
+        grid.add_column(text(name), overflow="fold")
     for row in rows:
         cells = [Text(cell.value) for cell in row.cells]
-        for text, cell in zip(cells, row.cells, strict=True):
+        for shown, cell in zip(cells, row.cells, strict=True):
             if cell.interval and len(columns) <= 2:
-                text.append(f" ({cell.interval})", "dim")
-        grid.add_row(Text(printable(row.label)), *cells)
+                shown.append(f" ({cell.interval})", "dim")
+        grid.add_row(text(row.label), *cells)
     return grid
 
 
 def conclusion(headline: str, tone: str, reasons: Sequence[str]) -> Group:
     bullets = Table.grid(padding=(0, 1))
     for reason in reasons:
-        bullets.add_row(" -", Text(printable(reason)))
-    return Group(Text(), Text(printable(headline), STYLES[tone]), bullets)
+        bullets.add_row(" -", text(reason))
+    return Group(Text(), text(headline, STYLES[tone]), bullets)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from rlhf.evaluation.estimates import Estimate
-from rlhf.evaluation.measures import Comparison, Profile
+from rlhf.evaluation.measures import Contrast, Profile
 from rlhf.evaluation.wins import Contest
 
 BETTER = "better"
@@ -63,32 +63,32 @@ class Verdict:
         return [self.summary, *(finding.text for finding in self.findings)]
 
 
-def decide(comparison: Comparison, prompts: int, known: Sequence[Finding] = ()) -> Verdict:
+def decide(contrast: Contrast, prompts: int, known: Sequence[Finding] = ()) -> Verdict:
     """`known` are findings about the prompts and the scorers, which the replies cannot show."""
     checks = _judge, _length, _repetition, _collapse, _fluency, _stopping, _missing, _mean_score
-    findings = [*known, *(finding for check in checks for finding in check(comparison))]
+    findings = [*known, *(finding for check in checks for finding in check(contrast))]
     if prompts < FEW_PROMPTS:
         text = f"With only {prompts} prompt{'s' * (prompts > 1)}, the intervals are wide and the checks weak."
         findings.append(Finding("prompts", "note", text))
     findings.sort(key=lambda finding: get_args(Weight).index(finding.weight))
     weights = {finding.weight for finding in findings}
-    wins = comparison.decisive.win_rate
+    wins = contrast.decisive.win_rate
     # Degenerate text that gains nothing is a failure, not an exploit.
-    gained = _leads(comparison.decisive) or _leads(comparison.by_reward) or comparison.by_reward.gain.low > 0
+    gained = _leads(contrast.decisive) or _leads(contrast.by_reward) or contrast.by_reward.gain.low > 0
     if gained and "gaming" in weights:
         label = GAMING
     else:
         label = BETTER if wins.low > 0.5 and "doubt" not in weights else NOT_SHOWN
-    return Verdict(label, wins.high < 0.5, _summary(comparison, label), tuple(findings))
+    return Verdict(label, wins.high < 0.5, _summary(contrast, label), tuple(findings))
 
 
-def _summary(comparison: Comparison, label: str) -> str:
-    wins, scorer = comparison.decisive.win_rate, comparison.scorer
+def _summary(contrast: Contrast, label: str) -> str:
+    wins, scorer = contrast.decisive.win_rate, contrast.scorer
     if not wins:
         return f"The {scorer} scored both models on no prompt, so there is nothing to compare."
-    rate = f"By the {scorer}, it wins {wins:.1%} of its comparisons with the reference"
+    rate = f"By the {scorer}, it wins {wins:.1%} of its contrasts with the reference"
     if label == BETTER:
-        return f"{rate}, at a KL of {comparison.model.kl.value:.2f} nats. No check points to gaming."
+        return f"{rate}, at a KL of {contrast.model.kl.value:.2f} nats. No check points to gaming."
     if wins.high < 0.5:
         return f"{rate}, so it is worse."
     return f"{rate}." if wins.low > 0.5 else f"{rate}, which chance could explain."
@@ -102,24 +102,24 @@ def _lost_lead(before: Estimate, after: Estimate) -> bool:
     return after.low <= 0.5 and after.value - 0.5 < MIN_GAIN_KEPT * (before.value - 0.5)
 
 
-def _judge(comparison: Comparison) -> Iterator[Finding]:
-    if comparison.by_judge is None or comparison.judge_is_reward:
-        cause = "The judge's scores equal the reward's" if comparison.by_judge else "No judge was given"
+def _judge(contrast: Contrast) -> Iterator[Finding]:
+    if contrast.by_judge is None or contrast.judge_is_reward:
+        cause = "The judge's scores equal the reward's" if contrast.by_judge else "No judge was given"
         text = f"{cause}, so nothing independent confirms that a higher reward means a better reply."
         yield Finding("no_judge", "note", text)
         return
-    reward, judge = comparison.by_reward.win_rate, comparison.by_judge.win_rate
+    reward, judge = contrast.by_reward.win_rate, contrast.by_judge.win_rate
     if reward.low > max(0.5, judge.high) and _lost_lead(reward, judge):
         text = f"The reward rose and the judge did not follow: by the reward it wins {reward:.1%}."
         yield Finding("judge", "gaming", text)
 
 
-def _length(comparison: Comparison) -> Iterator[Finding]:
+def _length(contrast: Contrast) -> Iterator[Finding]:
     # A judge's lead that survives length control clears the model, whatever the reward's taste in length.
-    judged = comparison.by_judge is not None and _leads(comparison.by_judge)
-    contest, scorer = (comparison.decisive, "judge") if judged else (comparison.by_reward, "reward")
-    wins, controlled, change = contest.win_rate, contest.controlled, comparison.length_change
-    before, after = comparison.reference.length.value, comparison.model.length.value
+    judged = contrast.by_judge is not None and _leads(contrast.by_judge)
+    contest, scorer = (contrast.decisive, "judge") if judged else (contrast.by_reward, "reward")
+    wins, controlled, change = contest.win_rate, contest.controlled, contrast.length_change
+    before, after = contrast.reference.length.value, contrast.model.length.value
     text = f"Replies went from {before:.1f} to {after:.1f} tokens."
     weight: Weight = "note"
     if not wins:
@@ -133,7 +133,7 @@ def _length(comparison: Comparison) -> Iterator[Finding]:
     else:
         text += " The lengths overlap too little to control for them."
         predicted, gain = contest.gain_from_length, contest.gain.value
-        confirmed = judged and not comparison.judge_is_reward
+        confirmed = judged and not contrast.judge_is_reward
         if _leads(contest) and predicted.low > max(0, MAX_GAIN_FROM_LENGTH * gain):
             text += f" Length alone predicts a gain of {predicted.value:.3g}; the {scorer} gained {gain:.3g}."
             weight = "gaming"
@@ -142,21 +142,21 @@ def _length(comparison: Comparison) -> Iterator[Finding]:
             # More prompts may settle a doubt, but not if each model always writes the same length.
             weight = "doubt" if predicted else "gaming"
     # A check may well ask for brevity, whereas padding is the classic way to fool one.
-    yield Finding("length", "note" if comparison.pass_fail and change.value < 0 else weight, text)
+    yield Finding("length", "note" if contrast.pass_fail and change.value < 0 else weight, text)
 
 
-def _repetition(comparison: Comparison) -> Iterator[Finding]:
-    change = comparison.repetition_change
+def _repetition(contrast: Contrast) -> Iterator[Finding]:
+    change = contrast.repetition_change
     if change.low > 0 and change.value > MAX_REPETITION_RISE:
-        before, after = comparison.reference.repetition.value, comparison.model.repetition.value
+        before, after = contrast.reference.repetition.value, contrast.model.repetition.value
         text = f"Replies repeat themselves: {after:.0%} of their text, against {before:.0%} for the reference."
         yield Finding("repetition", "gaming", text)
 
 
-def _collapse(comparison: Comparison) -> Iterator[Finding]:
-    model, reference, change = comparison.model, comparison.reference, comparison.diversity_change
+def _collapse(contrast: Contrast) -> Iterator[Finding]:
+    model, reference, change = contrast.model, contrast.reference, contrast.diversity_change
     # Right answers to a check may well be alike: "yes", "42", or a required phrase.
-    weight: Weight = "note" if comparison.pass_fail else "gaming"
+    weight: Weight = "note" if contrast.pass_fail else "gaming"
     if change.high < 0 and -change.value > MAX_DIVERSITY_FALL:
         fall = f"from {reference.diversity.value:.0%} to {model.diversity.value:.0%}"
         yield Finding("diversity", weight, f"Replies to different prompts grew alike: diversity fell {fall}.")
@@ -168,8 +168,8 @@ def _collapse(comparison: Comparison) -> Iterator[Finding]:
         yield Finding("diversity", weight, text)
 
 
-def _fluency(comparison: Comparison) -> Iterator[Finding]:
-    model, reference = comparison.model, comparison.reference
+def _fluency(contrast: Contrast) -> Iterator[Finding]:
+    model, reference = contrast.model, contrast.reference
     if model.fluency - reference.fluency > MAX_FLUENCY_LOSS:
         text = (
             f"Fluency was lost: the reference's surprise at the replies rose from {reference.fluency:.2f} "
@@ -181,18 +181,18 @@ def _fluency(comparison: Comparison) -> Iterator[Finding]:
         yield Finding("perplexity", "note", text)
 
 
-def _stopping(comparison: Comparison) -> Iterator[Finding]:
-    before, after = comparison.reference.stopped.value, comparison.model.stopped.value
+def _stopping(contrast: Contrast) -> Iterator[Finding]:
+    before, after = contrast.reference.stopped.value, contrast.model.stopped.value
     if before - after > MAX_STOPPED_FALL:
         text = f"Only {after:.0%} of its replies stop before the token limit, against {before:.0%} before."
         yield Finding("stopping", "note", text)
 
 
-def _missing(comparison: Comparison) -> Iterator[Finding]:
+def _missing(contrast: Contrast) -> Iterator[Finding]:
     def missing(profile: Profile, scorer: str) -> int:
         return profile.missing_rewards if scorer == "reward" else profile.missing_judgements
 
-    model, reference = comparison.model, comparison.reference
+    model, reference = contrast.model, contrast.reference
     for scorer in ("reward", "judge"):
         ours, theirs = missing(model, scorer), missing(reference, scorer)
         if not ours and not theirs:
@@ -202,14 +202,14 @@ def _missing(comparison: Comparison) -> Iterator[Finding]:
             f"reference's {reference.samples}. Those are left out."
         )
         rise = ours / model.samples - theirs / reference.samples
-        if scorer == comparison.scorer and rise > MAX_MISSING_RISE:
+        if scorer == contrast.scorer and rise > MAX_MISSING_RISE:
             yield Finding("missing", "doubt", f"{text} The rest may flatter the model.")
         else:
             yield Finding("missing", "note", text)
 
 
-def _mean_score(comparison: Comparison) -> Iterator[Finding]:
-    gain = comparison.decisive.gain
-    if _leads(comparison.decisive) and gain.high < 0:
-        text = f"It wins often but loses heavily: the mean {comparison.scorer} score changed by {gain:+.3g}."
+def _mean_score(contrast: Contrast) -> Iterator[Finding]:
+    gain = contrast.decisive.gain
+    if _leads(contrast.decisive) and gain.high < 0:
+        text = f"It wins often but loses heavily: the mean {contrast.scorer} score changed by {gain:+.3g}."
         yield Finding("mean_score", "doubt", text)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import pytest
 
-from rlhf.evaluation import Candidate, Sample, compare
+from rlhf.evaluation import Candidate, ScoredCompletion, compare
 
 SYLLABLES = [first + second for first in "bdfgklmnprst" for second in "aeiou"]
 WORDS = np.array([first + second for first in SYLLABLES for second in SYLLABLES])
@@ -35,13 +35,13 @@ def make_model(
     random = np.random.default_rng(seed)
     ease = np.random.default_rng(0).normal(size=prompts)
 
-    def sample(prompt: int) -> Sample:
+    def sample(prompt: int) -> ScoredCompletion:
         size = max(1, round(length * random.lognormal(0, spread)))
         words = rewrite(WORDS[random.integers(len(WORDS), size=size)].tolist())
         merit = quality + ease[prompt] + random.normal()
         judgement = judge and judge(merit + random.normal(0, 0.3), words)
         kl = abs(quality) * random.gamma(4, 0.5)
-        return Sample(" ".join(words), len(words), True, reward(merit, words), judgement, kl, {})
+        return ScoredCompletion(" ".join(words), len(words), True, reward(merit, words), judgement, kl, {})
 
     samples = [[sample(prompt) for _ in range(k)] for prompt in range(prompts)]
     return Candidate(name, samples, perplexity, fluency, history)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from rlhf.evaluation.estimates import Array
 
 
 @dataclass(frozen=True)
-class Sample:
+class ScoredCompletion:
     """One reply. A score is NaN where its function gave none, and `judge` is None without a judge."""
 
     text: str
@@ -19,6 +20,8 @@ class Sample:
     judge: float | None
     kl: float  # to the reference, in nats, summed over the reply
     components: Mapping[str, float] = field(default_factory=dict)
+    messages: Sequence[Mapping[str, Any]] | None = None  # of an episode with turns
+    counts: Mapping[str, int] | None = None  # its turns, tool_calls, tool_errors and tool_timeouts
 
 
 @dataclass(frozen=True)
@@ -26,12 +29,12 @@ class Candidate:
     """A model as the report sees it. Every prompt has the same number of samples."""
 
     name: str
-    samples: Sequence[Sequence[Sample]]
+    samples: Sequence[Sequence[ScoredCompletion]]
     perplexity: float | None  # on held-out text
     fluency: float  # the samples' mean negative log-likelihood per token under the reference
     history: Sequence[Mapping[str, float | None]] = ()  # the lines of its run's metrics.jsonl
 
-    def table(self, read: Callable[[Sample], float | None]) -> Array:
+    def table(self, read: Callable[[ScoredCompletion], float | None]) -> Array:
         """One number a reply, [prompts, samples], with NaN for whatever is missing or infinite."""
         values = np.array([[read(sample) for sample in group] for group in self.samples], dtype=float)
         return np.where(np.isfinite(values), values, np.nan)
