@@ -2,15 +2,17 @@
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeVar
+from unittest.mock import patch
 
-import psutil
 import torch
 from accelerate import Accelerator
+from accelerate.state import AcceleratorState, GradientState, PartialState
 from accelerate.utils import InitProcessGroupKwargs, gather_object
 from torch import Tensor
 
@@ -19,6 +21,8 @@ from rlhf.distributed.launcher import asked
 from rlhf.errors import UserError
 
 T = TypeVar("T")
+
+_SHARED_STATES = [kind._shared_state for kind in (PartialState, AcceleratorState, GradientState)]
 
 
 class Launched(Cluster):
@@ -41,25 +45,33 @@ class Launched(Cluster):
             if os.environ.get(f"ACCELERATE_USE_{mode}", "").lower() == "true":
                 raise UserError(f"{mode} launches are not supported: use a data-parallel Accelerate config")
         self.asked, self._logged_step = asked(), 0
-        self.accelerator = Accelerator(
-            cpu=not torch.cuda.is_available(),
-            log_with=list(trackers) or None,
-            project_dir=folder,
-            dynamo_backend="no",  # nothing is compiled through Accelerate, and a backend would turn on TF32
-            kwargs_handlers=[InitProcessGroupKwargs(timeout=self._LONGEST_WAIT)],
-        )
-        self.rank = self.accelerator.process_index
-        self.size = self.accelerator.num_processes
-        self.device = self.accelerator.device
+        self._states: list[dict[str, Any]] = [{} for _ in _SHARED_STATES]
+        with self._own_state():  # a process group that exists is used, and a new one stays for later calls
+            self._accelerator = Accelerator(
+                cpu=not torch.cuda.is_available(),
+                log_with=list(trackers) or None,
+                project_dir=folder,
+                dynamo_backend="no",  # nothing is compiled through Accelerate, and a backend would turn on TF32
+                kwargs_handlers=[InitProcessGroupKwargs(timeout=self._LONGEST_WAIT)],
+            )
+            self.rank = self._accelerator.process_index
+            self.size = self._accelerator.num_processes
+            self.device = self._accelerator.device
         if self.device.type == "cpu":
             self.device = torch.device("cpu")  # Accelerate numbers it, and tensors do not
-            if self.asked.default_threads and os.environ.get("OMP_NUM_THREADS") == "1":
-                # The launcher's default of one thread suits GPU work, and here would leave most cores idle.
-                cores = _cores()
-                torch.set_num_threads(max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+
+    @contextmanager
+    def _own_state(self) -> Iterator[None]:
+        """Accelerate has one state for the whole process. Outside these blocks it is the calling program's."""
+        with ExitStack() as stack:
+            for shared, own in zip(_SHARED_STATES, self._states, strict=True):
+                stack.enter_context(patch.dict(shared, own, clear=True))
+                stack.callback(own.update, shared)
+            yield
 
     def gather(self, items: list[T]) -> list[T]:
-        return gather_object(items)
+        with self._own_state():
+            return gather_object(items)
 
     def sum_in_place(self, tensors: Sequence[Tensor]) -> None:
         if self.size == 1:
@@ -68,7 +80,8 @@ class Launched(Cluster):
         for tensor in tensors:
             bucket.append(tensor)
             if tensor is tensors[-1] or sum(part.numel() for part in bucket) >= self._BUCKET:
-                total = self.accelerator.reduce(torch.cat([part.flatten().to(self.device) for part in bucket]), "sum")
+                total = torch.cat([part.flatten().to(self.device) for part in bucket])
+                torch.distributed.all_reduce(total)
                 for part, summed in zip(bucket, total.split([part.numel() for part in bucket]), strict=True):
                     part.copy_(summed.view_as(part))
                 bucket = []
@@ -83,21 +96,19 @@ class Launched(Cluster):
             "wandb": {"id": os.environ.get("WANDB_RUN_ID", run_id), "resume": "allow"},
             "trackio": {"name": run_id, "resume": "allow"},
         }
-        project = os.environ.get("WANDB_PROJECT") if "wandb" in map(str, self.accelerator.log_with) else None
-        self.accelerator.init_trackers(project or "rlhf", simple, options)
+        project = os.environ.get("WANDB_PROJECT") if "wandb" in map(str, self._accelerator.log_with) else None
+        with self._own_state():
+            self._accelerator.init_trackers(project or "rlhf", simple, options)
         self._logged_step = logged_step
 
     def track(self, step: int, metrics: Mapping[str, float]) -> None:
         if step > self._logged_step:
             figures = {name: value for name, value in metrics.items() if name != "step"}  # Trackio reserves that name
-            self.accelerator.log(figures, step=step)
+            with self._own_state():
+                self._accelerator.log(figures, step=step)
 
     def end_tracking(self) -> None:
         # Accelerate's own `end_training` would also end the process group, which later stages need.
-        for tracker in self.accelerator.trackers:
-            tracker.finish()
-
-
-def _cores() -> int:
-    physical = psutil.cpu_count(logical=False) or 1
-    return min(physical, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else physical
+        with self._own_state():
+            for tracker in self._accelerator.trackers:
+                tracker.finish()

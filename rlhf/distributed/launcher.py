@@ -44,6 +44,20 @@ def asked() -> Asked:
     return Asked(precision, not threads, tuple(name for name, given in unused.items() if given))
 
 
+def cpu_threads() -> int | None:
+    """Threads for this process in place of the launcher's default of one, which would leave a CPU's cores idle."""
+    import torch
+
+    if os.environ.get("OMP_NUM_THREADS") == "1" and asked().default_threads and not torch.cuda.is_available():
+        return max(1, _cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    return None
+
+
+def _cores() -> int:
+    physical = psutil.cpu_count(logical=False) or 1
+    return min(physical, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else physical
+
+
 @cache
 def _launcher() -> tuple[Namespace, dict[str, str]] | None:
     """The flags and the environment of the `accelerate launch` that started this process."""

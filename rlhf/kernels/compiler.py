@@ -26,7 +26,7 @@ class Compiler:
         """`kernel` must not write to its arguments. Autograd does not see through it."""
         if self.enabled:
             try:
-                with torch.no_grad():
+                with torch.no_grad(), private.allow_variants(_VARIANTS):
                     return _compiled(kernel)(*map(_prepared, arguments))
             except torch.OutOfMemoryError:
                 raise
@@ -38,7 +38,6 @@ class Compiler:
 
 @cache
 def _compiled(kernel: Callable[..., T]) -> Callable[..., T]:
-    private.allow_variants(_VARIANTS)
     return torch.compile(kernel, dynamic=False)
 
 

@@ -1,6 +1,5 @@
 """Every use of an API that its library does not promise to keep. tests/kernels/test_private.py watches them."""
 
-import os
 import platform
 from contextlib import AbstractContextManager
 from typing import Any
@@ -17,11 +16,6 @@ __all__ = ["DispatchMode", "tree_map"]
 HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
 HAS_FBGEMM = "fbgemm" in torch.backends.quantized.supported_engines  # which has the fast `embedding_bag`
 _TYPICAL_ROWS = 256
-
-# oneDNN and PyTorch's wrapper of it each keep kernels for 1024 shapes, and read these on first use. Packed rows
-# seldom repeat a shape, so over a run the stale kernels, and the holes between them, would double the memory.
-for _capacity in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-    os.environ.setdefault(_capacity, "64")
 
 
 def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -52,9 +46,9 @@ def flash_attention(
     return operator(*states, *bounds, *longest, dropout, causal, debug, scale=scale, **limits)[0]
 
 
-def allow_variants(count: int) -> None:
+def allow_variants(count: int) -> AbstractContextManager[Any]:
     """Past its limit of 8, the compiler runs a function's further types and widths uncompiled."""
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, count)
+    return torch._dynamo.config.patch(recompile_limit=count)
 
 
 def leave_sizes_open(tensor: Tensor) -> None:

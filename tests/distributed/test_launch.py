@@ -9,13 +9,15 @@ from unittest import mock
 
 import psutil
 import pytest
+import torch
 from accelerate.utils import LoggerType
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 import rlhf
 from rlhf.commands.stage import start
 from rlhf.config.schema import Running
-from rlhf.runtime import launcher
+from rlhf.distributed import launcher
+from rlhf.runtime.host import borrowed
 
 
 def test_a_worker_learns_what_was_asked_of_the_real_launcher(tmp_path):
@@ -46,13 +48,13 @@ def test_only_the_launchers_own_defaults_are_replaced(flags, precision, threads,
     ]
     monkeypatch.setattr(psutil.Process, "parents", lambda _: [SimpleNamespace(cmdline=lambda: words, environ=dict)])
     monkeypatch.setattr(launcher, "_launcher", launcher._launcher.__wrapped__)
-    monkeypatch.setattr("rlhf.distributed.launch._cores", lambda: 6)
+    monkeypatch.setattr(launcher, "_cores", lambda: 6)
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    with mock.patch("torch.set_num_threads") as set_threads:
-        cluster, _, compute = start(Running())
+    cluster, _, compute = start(Running())
     assert compute.precision == precision
-    assert set_threads.call_args == (mock.call(threads) if threads and cluster.device.type == "cpu" else None)
+    with borrowed():
+        assert torch.get_num_threads() == (threads if threads and cluster.device.type == "cpu" else 1)
 
 
 def killed_and_resumed(settings):

@@ -24,7 +24,8 @@ def test_onednn_multiplies_plain_transposed_and_packed_weights():
 @pytest.mark.skipif(not (private.HAS_ONEDNN and has_bf16(torch.device("cpu"))), reason="needs oneDNN in bf16")
 def test_products_of_ever_new_shapes_do_not_pile_up_kernels():
     code = """
-import psutil, torch, rlhf.kernels.private as private
+import psutil, torch, rlhf.kernels.private as private, rlhf.runtime.host as host
+(block := host.without_torch()).__enter__()
 inputs, weight = torch.ones(2, 1200, 300, dtype=torch.bfloat16)
 for rows in range(1200, 200, -1):
     private.onednn_linear(inputs[:rows], weight[:300], None)
