@@ -82,3 +82,8 @@ def unmapped_files() -> AbstractContextManager[Any]:
 
 def attention_name(config: object) -> str:
     return config._attn_implementation  # type: ignore[attr-defined]
+
+
+def forget_adapter(model: Any) -> None:
+    """After `add_adapter`, transformers' `save_pretrained` would write the adapter alone."""
+    model._hf_peft_config_loaded = False

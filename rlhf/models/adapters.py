@@ -1,4 +1,4 @@
-"""Merges a peft adapter into its base, and checks that the result gives what peft gives."""
+"""Merges a peft adapter into its base, checked against peft, or attaches it to go on training."""
 
 import re
 from collections import Counter
@@ -13,17 +13,25 @@ from peft.utils.other import get_pattern_key
 from torch import Tensor, nn
 
 from rlhf.errors import UserError
-from rlhf.models.keys import OTHER_MODALITY, listed
+from rlhf.models.keys import OTHER_MODALITY, in_body, listed
+from rlhf.models.lora import other_options
+from rlhf.models.sources import adapter_config
 from rlhf.models.verification import EXACT
 
-_PREFIX = "base_model.model."
+PREFIX = "base_model.model."
 _HEAD = re.compile(r"(score|classifier|classifier\.out_proj)\.weight")
 _CHECKED_IDS = range(5, 13)
+_FACTOR = re.compile(r".*\.(lora_[AB]\.weight|trainable_tokens_delta)")
+_CONTINUED_OPTIONS = {
+    *("rank_pattern", "alpha_pattern", "exclude_modules", "layers_to_transform", "layers_pattern", "lora_dropout"),
+    *("trainable_token_indices", "ensure_weight_tying", "modules_to_save", "eva_config"),
+}
+_PLAIN_STARTS = (True, False, "gaussian", "orthogonal", "eva")  # the others change the base's weights too
 
 
 def read_weights(name: str) -> dict[str, Tensor]:
     """An adapter's weights, under the names of the model that it was trained on."""
-    return {key.removeprefix(_PREFIX): weight for key, weight in load_peft_weights(name, "cpu").items()}
+    return {key.removeprefix(PREFIX): weight for key, weight in load_peft_weights(name, "cpu").items()}
 
 
 def label_count(weights: dict[str, Tensor]) -> int | None:
@@ -44,7 +52,7 @@ def merge(model: Any, name: str, config: Any, weights: dict[str, Tensor], tokens
     adapted = PeftModel(model, config).eval()
     if not isinstance(adapted.base_model, BaseTuner):
         raise UserError(f"{name} is a {config.peft_type.value} adapter, which cannot be merged into its base")
-    _load(adapted, name, weights)
+    load_into(adapted, name, weights)
 
     ids = torch.tensor([_CHECKED_IDS], device=model.device)
     expected = adapted(input_ids=ids).logits
@@ -58,6 +66,47 @@ def merge(model: Any, name: str, config: Any, weights: dict[str, Tensor], tokens
     if head is not None and head.weight is not model.get_input_embeddings().weight:
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
     return {key for key, weight in weights.items() if shapes.get(key) == weight.shape}
+
+
+@torch.no_grad()
+def fit_base(model: Any, name: str, config: Any, weights: dict[str, Tensor], tokens: int) -> set[str]:
+    """As `merge`, for an adapter that is to be continued: `model` gets its vocabulary and head, but not its factors."""
+    if config.peft_type != "LORA":
+        raise not_continued(name, f"it is a {config.peft_type.value} adapter, and only LoRA trains here")
+    plain_start = {"init_lora_weights"} if config.init_lora_weights in _PLAIN_STARTS else set()
+    if others := other_options(config, _CONTINUED_OPTIONS | plain_start):
+        raise not_continued(name, "it sets " + ", ".join(f"{option}={value!r}" for option, value in others.items()))
+    whole = {key: weight for key, weight in _remapped(model, config, weights).items() if not _FACTOR.fullmatch(key)}
+    own = dict(model.named_parameters())
+    if unsuitable := [key for key in whole if model.can_generate() or key not in own or in_body(model, key)]:
+        raise not_continued(name, f"it holds {listed(unsuitable)}, and only LoRA on linear layers trains here")
+    _resize_embeddings(model, {}, tokens)
+    head = {key for key, weight in whole.items() if own[key].shape == weight.shape}
+    for key in head:
+        own[key].data = whole[key].to(model.device, torch.float32)
+    return head
+
+
+def read_factors(model: Any, name: str) -> tuple[Any, dict[str, Tensor]]:
+    """The config and the weights of an adapter that `fit_base` left out of `model`."""
+    config = adapter_config(name)
+    weights = _remapped(model, config, read_weights(name))
+    config.inference_mode, config.modules_to_save, config.init_lora_weights = False, None, True
+    return config, {key: weight for key, weight in weights.items() if _FACTOR.fullmatch(key)}
+
+
+def not_continued(name: str, why: str) -> UserError:
+    return UserError(f"the adapter {name} cannot be continued: {why}. Train a new adapter on top of it instead.")
+
+
+@torch.no_grad()
+def grow_embeddings(model: Any, rows: int) -> None:
+    """New rows start at the mean of the old ones. Transformers would add noise, and two loads would then differ."""
+    old = len(model.get_input_embeddings().weight)
+    model.resize_token_embeddings(rows, mean_resizing=False)
+    for layer in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
+        for weight in layer.parameters():
+            weight[old:] = weight[:old].mean(0)
 
 
 def _renaming(model: Any) -> Callable[[str], str]:
@@ -97,18 +146,18 @@ def _resize_embeddings(model: Any, weights: dict[str, Tensor], tokens: int) -> N
     saved = next((weights[key] for key in keys if key in weights), None)
     rows = max(tokens, len(embeddings.weight)) if saved is None else len(saved)
     if rows != len(embeddings.weight):
-        model.resize_token_embeddings(rows, mean_resizing=saved is None)
+        grow_embeddings(model, rows)
 
 
-def _load(adapted: Any, name: str, weights: dict[str, Tensor]) -> None:
+def load_into(adapted: Any, name: str, weights: dict[str, Tensor]) -> None:
     """Every weight of the file has to find its layer, and every adapted layer its weights."""
     problem = f"the adapter {name} does not fit {type(adapted.get_base_model()).__name__}"
-    state = {_PREFIX + key: weight for key, weight in weights.items()}
+    state = {PREFIX + key: weight for key, weight in weights.items()}
     other_head = label_count(weights) not in (None, adapted.config.num_labels)
     try:
         result = set_peft_model_state_dict(adapted, state, ignore_mismatched_sizes=other_head)
     except KeyError as error:
-        raise UserError(f"{problem}: it lacks the weight {error.args[0].removeprefix(_PREFIX)}") from error
+        raise UserError(f"{problem}: it lacks the weight {error.args[0].removeprefix(PREFIX)}") from error
     # With grown embeddings, peft saves a module of `modules_to_save` a second time, and does not read that copy.
     if unexpected := [_as_saved(key) for key in result.unexpected_keys if ".modules_to_save." not in key]:
         raise UserError(f"{problem}, which has no place for {listed(unexpected)}")
@@ -125,7 +174,7 @@ def _load(adapted: Any, name: str, weights: dict[str, Tensor]) -> None:
 
 
 def _as_saved(key: str) -> str:
-    return key.removeprefix(_PREFIX).replace(".default", "")
+    return key.removeprefix(PREFIX).replace(".default", "")
 
 
 def _untie(model: Any, *, every_layer: bool) -> None:

@@ -15,6 +15,7 @@ from rlhf.kernels.rounding import rounded
 from rlhf.models import adapters
 from rlhf.models.compute import Compute
 from rlhf.models.keys import in_body, listed, unused
+from rlhf.models.lora import Lora
 from rlhf.models.sources import adapter_config, base_of, find_file, loading
 from rlhf.runtime import allocator
 
@@ -84,39 +85,43 @@ def context_length(config: Any, tokenizer: Any) -> int:
     return tokenizer.model_max_length if limit - 2 == tokenizer.model_max_length else limit
 
 
-def make_room(model: Any, tokenizer: Any) -> bool:
-    """Gives the tokens that a chat template added their rows in the embeddings. Returns whether any lacked one."""
-    if lacking := len(tokenizer) > len(model.get_input_embeddings().weight):
-        model.resize_token_embeddings(len(tokenizer))
-    return lacking
+def make_room(model: Any, tokenizer: Any) -> None:
+    """Gives the tokens that a chat template added their rows in the embeddings."""
+    if len(tokenizer) > len(model.get_input_embeddings().weight):
+        adapters.grow_embeddings(model, len(tokenizer))
 
 
 def load_model(
-    auto_class: Any, name: str, compute: Compute, *, lora_rank: int | None = None, new_head: bool = False
+    auto_class: Any, name: str, compute: Compute, *, lora: Lora | None = None, new_head: bool = False
 ) -> tuple[Any, set[str]]:
     """The frozen model, with dropout off, and the names of the weights that start at random.
 
     Only with `new_head` may there be any: a classifier then has one output, whatever head its files hold.
     If it is to run in bf16 with frozen matrices, they keep the type of their files, and go straight to the device.
     All else is in fp32. A peft adapter comes back merged into its base, so that it is part of the reference.
+    If `lora` continues it, its factors are left for `Weights` to attach.
     """
     with loading(name), private.unmapped_files(), allocator.whole_models():
         config, adapter = load_config(name, compute), adapter_config(name)
         if config.is_encoder_decoder and auto_class is not AutoModelForCausalLM:
             raise UserError(f"{name} is an encoder-decoder model; a reward model must be a decoder or an encoder")
+        if lora and lora.continues and not adapter:
+            raise UserError(f"{name} is not a peft adapter, so there is no adapter to continue")
+        merges = bool(adapter) and not (lora and lora.continues)
         weights = adapters.read_weights(name) if adapter else {}
         labels = adapters.label_count(weights)
         if new_head or labels:
             config.update(_ONE_OUTPUT if new_head else {"num_labels": labels})
         # A language model's adapter may change the vocabulary head, so it is merged into a model that has one.
-        causal = adapter and not labels and (adapter.task_type == "CAUSAL_LM" or "lm_head" in "".join(weights))
-        small = compute.tries_bf16(config) and lora_rank != 0
-        model, info = _from_pretrained(AutoModelForCausalLM if causal else auto_class, name, config, compute, small)
+        causal = merges and not labels and (adapter.task_type == "CAUSAL_LM" or "lm_head" in "".join(weights))
+        small = compute.tries_bf16(config) and not (lora and lora.rank == 0)
+        loaded_class = AutoModelForCausalLM if causal else auto_class
+        model, info = _from_pretrained(loaded_class, name, config, compute, small=small, merges=merges)
         new = set(info["missing_keys"]) | {key for key, *_ in info["mismatched_keys"]}
-        stored = _stored_type(model, new) if adapter or lora_rank is not None else model.dtype
+        stored = _stored_type(model, new) if adapter or lora else model.dtype
         if adapter:
             tokens = len(load_tokenizer(name, compute)) if _adapter_has(name, "tokenizer_config.json") else 0
-            new -= adapters.merge(model, name, adapter, weights, tokens)
+            new -= (adapters.merge if merges else adapters.fit_base)(model, name, adapter, weights, tokens)
         if causal and auto_class is not AutoModelForCausalLM:
             model = _with_head(auto_class, model, compute)
             new |= {key for key, _ in model.named_parameters() if not in_body(model, key)}
@@ -125,12 +130,14 @@ def load_model(
         for weight in model.parameters():
             if weight.dim() < 2:
                 weight.data = weight.data.float()
-            elif adapter and small and stored != torch.float32:
+            elif merges and small and stored != torch.float32:
                 weight.data = rounded(weight.data, torch.bfloat16)
         return model.to(compute.device).eval().requires_grad_(False), new
 
 
-def _from_pretrained(auto_class: Any, name: str, config: Any, compute: Compute, small: bool) -> tuple[Any, Any]:
+def _from_pretrained(
+    auto_class: Any, name: str, config: Any, compute: Compute, *, small: bool, merges: bool
+) -> tuple[Any, Any]:
     base, revision = base_of(name)
     config.dtype = None  # the files know their type, and a config can be wrong about it
     capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
@@ -138,8 +145,8 @@ def _from_pretrained(auto_class: Any, name: str, config: Any, compute: Compute, 
         base,
         revision=revision,
         config=config,
-        dtype="auto" if small and base == name else torch.float32,
-        device_map={"": compute.device} if compute.on_gpu and base == name else None,
+        dtype="auto" if small and not merges else torch.float32,
+        device_map={"": compute.device} if compute.on_gpu and not merges else None,
         ignore_mismatched_sizes=True,  # transformers' own error does not name the weights
         use_kernels=False,  # on a GPU, transformers would fetch kernels from the Hub, into the oracle too
         output_loading_info=True,

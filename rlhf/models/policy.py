@@ -19,7 +19,8 @@ from rlhf.kernels.logprobs import logits
 from rlhf.models.backbone import Backbone
 from rlhf.models.compute import Compute
 from rlhf.models.head import Head
-from rlhf.models.loading import load_model, load_text_side, make_room
+from rlhf.models.loading import load_config, load_model, load_text_side, make_room
+from rlhf.models.lora import Lora
 from rlhf.models.mode import Mode
 from rlhf.models.preparation import prepare
 from rlhf.models.probe import Probe
@@ -52,16 +53,19 @@ class Policy:
         model: Any,
         renderer: Renderer,
         compute: Compute,
-        lora_rank: int | None = None,
+        lora: Lora | None = None,
         token_rows: Sequence[int] = (),
         *,
+        source: str = "",
         grown: bool = False,
     ) -> None:
         self.model, self.renderer, self.compute = model, renderer, compute
         with loading(model.name_or_path):
-            probe = Probe.of(model, renderer.tokenizer, trains=lora_rank is not None)
+            probe = Probe.of(model, renderer.tokenizer, trains=lora is not None)
             _check_language_model(probe)
-        self.weights = Weights(model, lora_rank, token_rows, renderer.stop_ids, grown=grown)
+        self.weights = Weights(model, lora, token_rows, renderer.stop_ids, source=source, grown=grown)
+        if lora and lora.continues:  # the engine has to give what peft's own layers give
+            probe = Probe.of(model, renderer.tokenizer, trains=True)
         self.backbone = prepare(probe, compute)
         self.head = Head(model.get_output_embeddings(), self.backbone.config, self.backbone.mode)
         _prepare_head(self.head, self.backbone, compute)
@@ -72,21 +76,26 @@ class Policy:
         name: str,
         compute: Compute | None = None,
         *,
+        lora: Lora | None = None,
         lora_rank: int | None = None,
         train_fresh_tokens: bool = False,
         as_reference: bool = False,
         **text_options: Any,
     ) -> Self:
-        """`lora_rank` 0 trains all weights, and None loads the model for use only. `text_options` are the renderer's.
+        """`lora` says what trains, and `lora_rank` is short for `Lora(rank)`. `text_options` are the renderer's.
 
         `as_reference` makes it compute exactly as one that trains all weights does, whose experts and scaled
         embeddings are in fp32.
         """
-        compute = compute or Compute()
-        model, _ = load_model(AutoModelForCausalLM, name, compute, lora_rank=0 if as_reference else lora_rank)
+        compute, lora = compute or Compute(), lora if lora_rank is None else Lora(lora_rank)
+        model, _ = load_model(AutoModelForCausalLM, name, compute, lora=Lora(0) if as_reference else lora)
         renderer, _ = load_text_side(name, compute, **text_options)
-        grown = bool(text_options.get("chat_template")) and make_room(model, renderer.tokenizer)
-        return cls(model, renderer, compute, lora_rank, renderer.fresh_ids if train_fresh_tokens else (), grown=grown)
+        if text_options.get("chat_template"):
+            make_room(model, renderer.tokenizer)
+        grown = model.config.get_text_config().vocab_size > load_config(name, compute).get_text_config().vocab_size
+        return cls(
+            model, renderer, compute, lora, renderer.fresh_ids if train_fresh_tokens else (), source=name, grown=grown
+        )
 
     def read(
         self, transcripts: Sequence[Transcript], temperature: float = 1.0, *, entropies: bool = False
@@ -100,9 +109,9 @@ class Policy:
         """[actions] for each of any number of transcripts, without gradients."""
         return per_action(self.backbone, transcripts, lambda batch: self.read(batch, temperature)[0])
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, dtype: torch.dtype | None = None) -> None:
         """Writes a model that plain transformers loads, and that stops where this one does."""
-        self.weights.save(folder, self.backbone.layers, self.backbone.mode.dtype)
+        self.weights.save(folder, self.backbone.layers, self.backbone.mode.dtype, dtype=dtype)
         self.renderer.save(folder)
 
 

@@ -1,7 +1,7 @@
 """Takes a loaded model to its final form: chooses its precision, and applies each speed-up that passes the check."""
 
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 
 import torch
@@ -25,6 +25,7 @@ def prepare(probe: Probe, compute: Compute, *, may_share_prefixes: bool = True) 
     """Until the precision is chosen, no weight is changed and no copy kept."""
     backbone = Backbone(probe, compute)
     mode, model = backbone.mode, backbone.model
+    continued = any(up.any() for layer in backbone.layers for up in layer.factors[1:])  # a new adapter changes nothing
     mode.compiler.on_failure = lambda error: backbone.report("Compilation", reason(error))
     for module, projection in backbone.projections.items():
         module.forward = projection
@@ -47,7 +48,7 @@ def prepare(probe: Probe, compute: Compute, *, may_share_prefixes: bool = True) 
     try:
         mode.keeps_copies = False
         with ExitStack() as undo:
-            with backbone.without_adapter():
+            with nullcontext() if continued else backbone.without_adapter():
                 rewrites = keep_passing(bound(REWRITES), exact_excess, undo, backbone.report)
                 _choose_precision(backbone, compute)
             backbone.called = {layer for each in backbone.projections.values() if each.used for layer in each.layers}

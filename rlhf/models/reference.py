@@ -2,11 +2,15 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
+from typing import Self
 
 import torch
 from torch import Tensor
+from transformers import AutoModelForCausalLM
 
 from rlhf.data.examples import Transcript
+from rlhf.models.compute import Compute
+from rlhf.models.loading import load_model, make_room
 from rlhf.models.policy import Policy, acting_states, per_action, targets_of
 
 
@@ -18,6 +22,21 @@ class Reference:
         self._adapter_off = adapter_off
         self.active = policy.backbone.without_adapter if adapter_off else nullcontext
 
+    @classmethod
+    def of_start(cls, policy: Policy, name: str, compute: Compute) -> Self:
+        """What `policy` was when it was loaded as `name`. Until it trains, the two give the very same numbers."""
+        lora = policy.weights.lora
+        if lora is None or (lora.rank and not lora.continues):
+            return cls(policy, adapter_off=True)
+        model, _ = load_model(AutoModelForCausalLM, name, compute, lora=lora)
+        if policy.weights.grown:
+            make_room(model, policy.renderer.tokenizer)
+        # Merged, a continued adapter would round otherwise than the policy's does.
+        start = Policy(model, policy.renderer, compute, lora if lora.continues else None, source=name)
+        start.backbone.mode.folded &= policy.backbone.mode.folded
+        model.requires_grad_(False)
+        return cls(start, adapter_off=False)
+
     @torch.no_grad()
     def pull(self, policy: Policy, factor: float) -> None:
         """Moves `policy` straight toward this model, to `factor` times its distance in weights."""
@@ -25,6 +44,12 @@ class Reference:
             for layer in policy.backbone.layers:
                 for up in layer.factors[1:]:
                     up *= factor
+            return
+        if policy.weights.lora and policy.weights.lora.continues:
+            starts = dict(self.policy.model.named_parameters())
+            for name, trained in policy.weights.trainable.items():
+                if name in starts:  # the rows of new tokens have no start of their own
+                    trained.lerp_(starts[name], 1 - factor)
             return
         projections = dict.fromkeys(self.policy.backbone.projections.values())
         values = {weight: value for each in projections for weight, value in each.values().items()}

@@ -23,6 +23,7 @@ from rlhf.models.conventions import (
     recorded_scoring,
 )
 from rlhf.models.loading import adapter_base, load_model, load_tokenizer, make_room
+from rlhf.models.lora import Lora
 from rlhf.models.policy import Policy
 from rlhf.models.preparation import prepare
 from rlhf.models.probe import Probe, padded
@@ -101,10 +102,10 @@ class RewardModel:
     """`is_decoder` says that it is a `score` layer on a causal model's last state. Any other runs its own forward."""
 
     def __init__(
-        self, probe: Probe, renderer: Renderer, compute: Compute, lora_rank: int | None, new: set[str]
+        self, probe: Probe, renderer: Renderer, compute: Compute, lora: Lora | None, new: set[str], source: str = ""
     ) -> None:
         """`new` names the weights that start at random. They train, with the head, under LoRA too."""
-        model, trains = probe.model, lora_rank is not None
+        model, trains = probe.model, lora is not None
         self.model, self.renderer = model, renderer
         body = set(model.base_model.parameters())
         head = [weight for name, weight in model.named_parameters() if weight not in body or name in new]
@@ -115,7 +116,9 @@ class RewardModel:
             self._batches = self.is_decoder or _ignores_padding(probe)
         if "score.weight" in new:
             model.score.weight.data.zero_()  # every pair starts undecided, however large the states are
-        self.weights = Weights(model, lora_rank)
+        self.weights = Weights(model, lora, source=source)
+        if lora and lora.continues:  # the engine has to give what peft's own layers give
+            probe = replace(Probe.of(model, renderer.tokenizer, trains=True), context=probe.context)
         for weight in head:
             weight.requires_grad_(trains)
         self.backbone = prepare(probe, compute, may_share_prefixes=self.is_decoder)
@@ -135,14 +138,21 @@ class RewardModel:
 
     @classmethod
     def load(
-        cls, name: str, compute: Compute | None = None, *, lora_rank: int | None = None, **text_options: Any
+        cls,
+        name: str,
+        compute: Compute | None = None,
+        *,
+        lora: Lora | None = None,
+        lora_rank: int | None = None,
+        **text_options: Any,
     ) -> Self:
-        """With a `lora_rank`, a backbone to train, which gets a one-number head if it has none.
+        """With `lora`, or `lora_rank` for short, a backbone to train, which gets a one-number head if it has none.
 
         `text_options` are the renderer's. Unless they set a `format`, an encoder reads prompt and reply as a pair.
         """
-        compute, trains = compute or Compute(), lora_rank is not None
-        model, new = load_model(AutoModelForSequenceClassification, name, compute, lora_rank=lora_rank, new_head=trains)
+        lora = lora if lora_rank is None else Lora(lora_rank)
+        compute, trains = compute or Compute(), lora is not None
+        model, new = load_model(AutoModelForSequenceClassification, name, compute, lora=lora, new_head=trains)
         config, tokenizer = model.config, load_tokenizer(name, compute)
         if predates_scoring(config) and len(tokenizer.pad_token or "") == 1:
             # The export named an ordinary token, such as "!". As a special one it would split words that it is in.
@@ -162,7 +172,7 @@ class RewardModel:
         renderer = Renderer(tokenizer, **text_options)
         if text_options.get("chat_template"):
             make_room(model, tokenizer)
-        return cls(replace(probe, context=_usable_positions(model, probe.context)), renderer, compute, lora_rank, new)
+        return cls(replace(probe, context=_usable_positions(model, probe.context)), renderer, compute, lora, new, name)
 
     def can_read(self, policy: Policy) -> bool:
         """Whether it gives one number at every token of the policy's own ids."""
@@ -194,7 +204,7 @@ class RewardModel:
             self.backbone.map(sequences, lambda batch: self.read([sequences[i] for i in batch]).cpu().unbind())
         )
 
-    def save(self, folder: Path, calibration: Calibration, endings: set[int]) -> None:
+    def save(self, folder: Path, calibration: Calibration, endings: set[int], dtype: torch.dtype | None = None) -> None:
         """`endings` are last tokens of training texts, which must not be taken for padding."""
         tokenizer, config = self.renderer.tokenizer, self.model.config
         if self.is_decoder:
@@ -205,5 +215,5 @@ class RewardModel:
             config.pad_token_id = config.get_text_config().pad_token_id = tokenizer.pad_token_id
         config.update({CALIBRATION_KEY: asdict(calibration), SCORING_KEY: self.renderer.scoring})
         rows = tokenizer.pad_token_id + 1 if self.is_decoder else 0
-        self.weights.save(folder, self.backbone.layers, self.backbone.mode.dtype, rows)
+        self.weights.save(folder, self.backbone.layers, self.backbone.mode.dtype, rows, dtype)
         self.renderer.save(folder)

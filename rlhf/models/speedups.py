@@ -52,7 +52,8 @@ def join_projections(backbone: Backbone, undo: ExitStack) -> None:
             modules: list[Any] = [getattr(parent, name, None) for name in names]
             layers = [projections[module].layers[0] for module in modules if module in projections]
             kinds = {(each.inputs, each.bias is None, each.scaling, each.weight.requires_grad) for each in layers}
-            if len(layers) == len(names) and len(kinds) == 1:
+            ranks = {len(each.factors[0]) if each.factors else 0 for each in layers}
+            if len(layers) == len(names) and len(kinds) == len(ranks) == 1:
                 projections |= dict.fromkeys(modules, joined := Projection(layers, backbone.mode))
                 for index, module in enumerate(modules):
                     patch(undo, module, "forward", partial(joined.part, index))

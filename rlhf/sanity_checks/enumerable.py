@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from rlhf.data import EncodedPrompt, Ids, Prompt, Renderer
-from rlhf.models import Compute, Policy, Reference
+from rlhf.models import Compute, Lora, Policy, Reference
 
 WORDS = ("<stop>", "a", "b", "c")
 HORIZON = 3
@@ -53,7 +53,7 @@ class EnumerableTask:
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         compute = Compute(device, "fp32", micro_batch_tokens=8192, say=print)
         copies = (copy.deepcopy(self.stock).to(device).requires_grad_(False) for _ in range(2))
-        self.policy = Policy(next(copies), renderer, compute, lora_rank=0)
+        self.policy = Policy(next(copies), renderer, compute, Lora(0))
         self.reference = Reference(Policy(next(copies), renderer, compute), adapter_off=False)
         self.rewards = torch.tensor([[votes(prompt.ids, reply) for reply in REPLIES] for prompt in PROMPTS]).log()
         with torch.no_grad():
