@@ -5,7 +5,7 @@ import torch
 from rlhf.data import Renderer
 from rlhf.errors import UserError
 from rlhf.generation import Sampler
-from rlhf.models import Policy, Reference
+from rlhf.models import Lora, Policy, Reference
 from rlhf.models.memory import Memory
 from rlhf.models.packing import PrefixTree, packed_length
 from tests import tiny
@@ -135,7 +135,8 @@ def test_a_frozen_copy_in_bf16_is_exactly_the_policy_at_its_start(model, family,
 @pytest.mark.parametrize(("family", "tied"), [("phi", False), ("llama", True)])
 def test_trained_token_rows_reach_the_head_and_the_export(model, family, tied, tmp_path):
     folder = model(family, tie_word_embeddings=tied)
-    policy = Policy(tiny.stock(folder).requires_grad_(False), Renderer(tiny.tokenizer()), tiny.compute(), 2, (5, 6))
+    frozen = tiny.stock(folder).requires_grad_(False)
+    policy = Policy(frozen, Renderer(tiny.tokenizer()), tiny.compute(), Lora(2), (5, 6))
     transcript = tiny.Transcript((5, 7, 6, 5, 9), ((1, 5),))
     policy.read([transcript])[0].sum().backward()
     assert all(weight.grad.any() for name, weight in policy.weights.trainable.items() if "token" in name)
