@@ -25,7 +25,8 @@ class Completion:
 
 
 class Reward(Protocol):
-    name: str
+    @property
+    def name(self) -> str: ...
 
     def __call__(self, completions: Sequence[Completion]) -> list[float | None]:
         """None says that this reward does not apply, and NaN that it failed."""

@@ -57,7 +57,11 @@ def _place(error: BaseException) -> tuple[type, list[tuple[str, int | None]]]:
 
 def _shown(completion: Completion) -> str:
     """As Python writes the values, since a space or a type is often the cause."""
-    fields = {"prompt": completion.prompt.content, "completion": completion.reply, "row": {**completion.prompt.columns}}
+    fields = {
+        "prompt": completion.prompt.content,
+        "completion": completion.content,
+        "row": {**completion.prompt.columns},
+    }
     return "\n".join(f"  {name + ':':<12}{_abridged(repr(value))}" for name, value in fields.items() if value != {})
 
 

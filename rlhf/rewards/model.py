@@ -18,7 +18,7 @@ class ModelReward:
         self._label = _label_index(config.id2label, label, name) if config.num_labels > 1 else None
 
     def __call__(self, completions: Sequence[Completion]) -> list[float | None]:
-        prompts, replies = [each.prompt.content for each in completions], [each.reply for each in completions]
+        prompts, replies = [each.prompt.content for each in completions], [each.content for each in completions]
         encoded = self.reward_model.renderer.scoring_ids(prompts, replies, self.reward_model.backbone.context)
         self.shortened += encoded.shortened
         logits = self.reward_model.logits(encoded.items)

@@ -43,6 +43,8 @@ def score_texts(
     scores = [score.total for score in loaded(rows)]
     if loaded.shortened:
         compute.say(f"{loaded.shortened} texts were beyond the scoring model's context, and were shortened")
+    if loaded.ungraded:
+        compute.say(f"the judge gave no grade in {loaded.ungraded} cases")
     return scores
 
 

@@ -3,15 +3,18 @@
 import datetime
 import math
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Self
 
+from rlhf.core.masked import finite_mean
 from rlhf.errors import UserError
 from rlhf.models import Compute, RewardModel
 from rlhf.models.loading import short_name
 from rlhf.rewards.completion import Completion, Reward
 from rlhf.rewards.function import FunctionReward
 from rlhf.rewards.importing import import_object, names_function
+from rlhf.rewards.judges import Judge, names_rubric
 from rlhf.rewards.model import ModelReward
 
 
@@ -21,6 +24,8 @@ class Score:
 
     total: float
     parts: dict[str, float]
+    extra: dict[str, Any] = field(default_factory=dict)  # its values of the columns that functions logged
+    metrics: dict[str, float] = field(default_factory=dict)  # that functions logged for the batch that it was in
 
 
 class WeightedReward:
@@ -40,13 +45,19 @@ class WeightedReward:
         columns: Collection[str] = (),
         timeout: float = math.inf,
         date: datetime.date | None = None,
+        cache: Path | None = None,
     ) -> Self:
-        """`labels` go, in order, to the classifiers that have several. `columns` are those of the data."""
+        """`labels` go, in order, to the classifiers that have several. `columns` are those of the data.
+
+        `cache` is the file in which judges keep their endpoints' scores.
+        """
         rewards: list[Reward] = []
         unused = list(labels)
         for spec in specs:
             if callable(spec) or names_function(spec):
                 rewards.append(FunctionReward(spec if callable(spec) else import_object(spec), columns, timeout))
+            elif names_rubric(spec):
+                rewards.append(Judge.load(spec, compute, columns, timeout, date, cache))
             else:
                 reward_model = RewardModel.load(spec, compute, date=date)
                 label = unused.pop(0) if unused and reward_model.model.config.num_labels > 1 else None
@@ -56,14 +67,40 @@ class WeightedReward:
         return cls(rewards, weights)
 
     @property
+    def _functions(self) -> list[FunctionReward]:
+        return [reward for reward in self.rewards if isinstance(reward, FunctionReward)]
+
+    @property
+    def _judges(self) -> list[Judge]:
+        return [reward for reward in self.rewards if isinstance(reward, Judge)]
+
+    @property
     def columns(self) -> set[str]:
-        """The names of all arguments that its functions are given."""
-        return {name for reward in self.rewards if isinstance(reward, FunctionReward) for name in reward.arguments}
+        """The names of all arguments that its functions are given, and of the columns that its rubrics hold."""
+        return set().union(
+            *(each.arguments for each in self._functions), *(each.rubric.columns for each in self._judges)
+        )
 
     @property
     def shortened(self) -> int:
-        """How many texts a reward model has had to shorten so far, in this process."""
-        return sum(reward.shortened for reward in self.rewards if isinstance(reward, ModelReward))
+        """How many texts a reward model or a judge has had to shorten so far, in this process."""
+        models = sum(reward.shortened for reward in self.rewards if isinstance(reward, ModelReward))
+        return models + sum(judge.grader.shortened for judge in self._judges)
+
+    @property
+    def ungraded(self) -> int:
+        """How many cases a judge has given no grade so far, in this process."""
+        return sum(judge.grader.ungraded for judge in self._judges)
+
+    @property
+    def compares(self) -> bool:
+        """Whether a score depends on the other completions of its group. Those of any group then average the same."""
+        return any(judge.rubric.compares for judge in self._judges)
+
+    def against(self, opponents: Sequence[Completion]) -> "WeightedReward":
+        """The same reward, with these as what a completion is compared with. That puts all groups on one scale."""
+        rewards = [replace(each, opponents=opponents) if isinstance(each, Judge) else each for each in self.rewards]
+        return WeightedReward(rewards, self._weights)
 
     @property
     def logit_scale(self) -> float | None:
@@ -89,9 +126,15 @@ class WeightedReward:
                 parts[row][name] = score if score is not None and math.isfinite(score) else math.nan
                 if id(completions[row].prompt) in applies:
                     totals[row] += weight * parts[row][name]
-        rows = zip(completions, totals, parts, strict=True)
-        several = len(self.rewards) > 1
+        logs = [function.logged for function in self._functions]
+        extra = {name: values for logged in logs for name, values in logged.columns.items()}
+        metrics = {name: finite_mean(values) for logged in logs for name, values in logged.metrics.items()}
         return [
-            Score(total if id(each.prompt) in scored else math.nan, part if several else {})
-            for each, total, part in rows
+            Score(
+                totals[row] if id(each.prompt) in scored else math.nan,
+                parts[row] if len(self.rewards) > 1 else {},
+                {name: values[row] for name, values in extra.items()},
+                metrics,
+            )
+            for row, each in enumerate(completions)
         ]

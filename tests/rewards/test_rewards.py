@@ -26,6 +26,7 @@ def test_a_function_gets_trls_arguments_and_cannot_edit_the_data():
     calls = []
 
     def spy(**arguments):
+        del arguments["log_extra"], arguments["log_metric"]
         calls.append(repr(arguments))
         arguments["prompts"][1].clear()
         return [0, 1]
@@ -39,6 +40,41 @@ def test_a_function_gets_trls_arguments_and_cannot_edit_the_data():
     }
     assert calls == [repr(expected)]
     assert CHAT.content
+
+
+def test_a_function_gets_the_episodes_messages_and_its_very_environment():
+    messages, environment = [{"role": "assistant", "content": "a"}, {"role": "tool", "content": "b"}], object()
+
+    def spy(completions, environments):
+        return [completions == [messages] and environments[0] is environment]
+
+    assert totals([spy], [Completion(CHAT, "a", messages=messages, environment=environment)]) == [1]
+    with pytest.raises(UserError, match="takes environments"):
+        totals([spy])
+
+
+def test_a_reward_model_reads_every_turn_of_an_episode(model):
+    def episode(result):
+        call = {"type": "function", "function": {"name": "add", "arguments": {}}}
+        turns = [{"role": "assistant", "content": "", "tool_calls": [call]}, {"role": "tool", "content": result}]
+        return Completion(CHAT, "Done", messages=[*turns, {"role": "assistant", "content": "Done"}])
+
+    first, second = totals([model(labels=["score"])], [episode("4"), episode("error")])
+    assert abs(first - second) > 1e-4
+
+
+def test_what_a_function_logs_comes_with_its_scores():
+    def logging(completions, log_extra, log_metric):
+        log_extra("parsed", [text.strip() for text in completions[:2]])
+        log_metric("valid", 1), log_metric("valid", 0)
+        return [0] * len(completions)
+
+    reward = WeightedReward.load([logging], tiny.compute())
+    for _ in range(2):
+        logged = [(score.extra, score.metrics) for score in reward(REPLIES)]
+        assert logged == [({"parsed": text}, {"valid": 0.5}) for text in ("good", "bad")]
+    with pytest.raises(UserError, match="log_extra 2 values of parsed for 4"):
+        reward(REPLIES * 2)
 
 
 def test_async_functions_share_one_event_loop_and_may_return_tensors():
@@ -66,6 +102,7 @@ def test_trls_ready_functions_work_unchanged():
         ("math:nothing", "no attribute 'nothing'"),
         ("math:pi", "not a function"),
         (lambda completions, solution: [], "needs the column solution"),
+        (lambda completions, trainer_state: [], "takes trainer_state, which is not passed"),
     ],
 )
 def test_a_function_that_cannot_work_is_refused_before_any_call(spec, cause):
