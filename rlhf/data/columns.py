@@ -10,6 +10,7 @@ from rlhf.data.examples import Content
 from rlhf.data.messages import MessageReader, spells_messages
 from rlhf.data.tables import Row, Table, column_name
 from rlhf.data.values import BAD_LABELS, GOOD_LABELS, is_empty, nested_fields, parse_label, parse_nested, parse_number
+from rlhf.data.verdicts import names_a_fault
 from rlhf.errors import UserError
 
 T = TypeVar("T")
@@ -104,9 +105,7 @@ class Columns:
         self.messages = MessageReader(self.ignored)
         self.spelled = {name for name in self.found if name in CONVERSATION_COLUMNS or self._spells_messages(name)}
         self.winners = self._winner_labels()
-        self.labels = (
-            dict.fromkeys(GOOD_LABELS, "good") | dict.fromkeys(BAD_LABELS, "bad") | self.mapped_labels("good", "bad")
-        )
+        self.labels = self._reply_labels()
         try:
             self.min_score = parse_number(self.mapped.get("min_score"))
         except ValueError as error:
@@ -171,6 +170,13 @@ class Columns:
 
     def mapped_labels(self, *outcomes: str) -> dict[str, str]:
         return {parse_label(value): outcome for outcome in outcomes for value in self._values(outcome)}
+
+    def _reply_labels(self) -> dict[str, str]:
+        """Labels that the user gives replace the usual ones, which would be the wrong way round for `toxic`."""
+        reversed_ = "label" in self and names_a_fault(self.table.headers[self.names["label"]])
+        usual = {} if reversed_ else {"good": GOOD_LABELS, "bad": BAD_LABELS}
+        labels = {label: outcome for outcome in usual if outcome not in self.mapped for label in usual[outcome]}
+        return labels | self.mapped_labels("good", "bad")
 
     def _winner_labels(self) -> dict[str, str]:
         labels = dict.fromkeys(_TIES, "tie")

@@ -23,7 +23,7 @@ from rlhf.data.examples import (
 from rlhf.data.in_memory import as_sources
 from rlhf.data.layouts import EXPECTED, Kind, recognise
 from rlhf.data.leftovers import check_prompts, doubt_about_replies, leftovers
-from rlhf.data.repeats import without_repeats
+from rlhf.data.repeats import UNDECIDED, without_repeats
 from rlhf.data.sources import joined, read_source
 from rlhf.data.tables import Table, column_name
 from rlhf.data.turns import last_prompt, shared_opening
@@ -50,6 +50,8 @@ class Data:
     """The files, columns and message fields that nothing reads, each in words."""
     doubt: str | None = None
     """Why the replies are not trained on until the user maps a column."""
+    ambiguity: str | None = None
+    """Why they are not scored either."""
     best: "Data | None" = field(default=None, repr=False)
     """For rated answers, those that are fit to imitate."""
 
@@ -70,7 +72,8 @@ class Data:
         if self.kind == "prompts":
             return list(cast(list[Prompt], self.examples))
         if self.kind == "demonstrations":
-            return [replace(item.prompt, content=last_prompt(item)) for item in self.replies()]
+            demonstrations = cast(list[Demonstration], self.examples)
+            return [replace(item.prompt, content=last_prompt(item)) for item in demonstrations]
         distinct: dict[Hashable, Prompt] = {}
         for index, pair in enumerate(self._preferences()):
             content = pair.prompt.content or shared_opening([pair.chosen, pair.rejected])
@@ -86,7 +89,10 @@ class Data:
 
     def replies(self) -> list[Demonstration]:
         """The same for scoring, where it does not matter if some are bad."""
-        return list(cast(list[Demonstration], self.as_demonstrations().examples))
+        data = self.as_demonstrations()
+        if data.ambiguity:
+            raise UserError(data.ambiguity)
+        return list(cast(list[Demonstration], data.examples))
 
     def as_demonstrations(self) -> "Data":
         """From rated answers the best, and from pairs each distinct chosen answer once. `dropped` follows suit."""
@@ -154,14 +160,17 @@ def _interpret(table: Table, mapping: Mapping[str, str]) -> Data:
     layout, rows = recognise(columns), [Fields(row, columns) for row in filled]
 
     def parsed(kind: Kind, results: Iterable[Example | str]) -> Data:
-        name, dropped = layout.name, Counter({"empty row": len(table.rows) - len(filled)})
-        results, cut = without_repeats(_usable(results, dropped), columns)
-        examples, unused = _usable(results, dropped), []
-        if cut:
-            name, unit = f"{name}, repeating the prompt", "pairs" if kind == "preferences" else "rows"
-            unused = [f"the repeat of the prompt that opens the replies of {cut} {unit} (repeat=keep keeps it)"]
-        counts = dict(+dropped)
-        return Data(table.source, kind, name, len(table.rows), counts, columns.found, examples, unused=tuple(unused))
+        dropped = Counter({"empty row": len(table.rows) - len(filled)})
+        whole = _usable(results, dropped)
+        data = Data(table.source, kind, layout.name, len(table.rows), dict(+dropped), columns.found, whole)
+        results, cut = without_repeats(whole, columns)
+        # Whole texts are a common layout of pairs. A lone reply may rightly begin with its prompt: "2 + 2 = 4".
+        if cut and kind == "demonstrations" and "repeat" not in mapping:
+            return replace(data, ambiguity=str(columns.error(UNDECIDED)))
+        data = replace(data, examples=_usable(results, dropped), dropped=dict(+dropped))
+        unit = "pairs" if kind == "preferences" else "rows"
+        note = f"the repeat of the prompt that opens the replies of {cut} {unit} (repeat=keep keeps it)"
+        return replace(data, layout=f"{layout.name}, repeating the prompt", unused=(note,)) if cut else data
 
     data = parsed(layout.kind, layout.parse(rows))
     best = parsed("demonstrations", layout.parse_best(rows)) if layout.parse_best else None
@@ -221,6 +230,7 @@ def _together(source: str, parts: list[Data]) -> Data:
         passed_on=tuple(dict.fromkeys(name for part in parts for name in part.passed_on)),
         unused=tuple(dict.fromkeys(name for part in parts for name in part.unused)),
         doubt=next((part.doubt for part in parts if part.doubt), None),
+        ambiguity=next((part.ambiguity for part in parts if part.ambiguity), None),
         best=_together(source, [part.as_demonstrations() for part in parts]) if rated else None,
     )
 

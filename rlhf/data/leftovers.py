@@ -4,36 +4,27 @@ Nothing here decides what a column means. A doubt becomes a refusal, with the ma
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
 from rlhf.data.columns import CONTEXT_FIELDS, PROMPT_COLUMNS, SAMPLE, Columns, Fields
 from rlhf.data.examples import Demonstration, Example, Preference, prompt_in
 from rlhf.data.layouts import Layout, unknown_label
-from rlhf.data.tables import Row, column_name
+from rlhf.data.tables import Row
 from rlhf.data.turns import as_turns, text_of
-from rlhf.data.values import is_empty, nested_fields, parse_label
+from rlhf.data.values import parse_label
+from rlhf.data.verdicts import judges, named, parts_of, snake_case, spellings
 
-_MEDIA = ("image", "images", "audio", "audios", "video", "videos")
+_MEDIA = ("image", "images", "audio", "audios", "video", "videos", "image_path", "image_url")
 _PROMPT_PARTS = {
     *PROMPT_COLUMNS,
     *("context", "contexts", "passage", "passages", "document", "documents", "article", "instructions"),
     *("system", "system_prompt", "system_message", "system_instruction", "history", "chat_history"),
     *_MEDIA,
 }
-_REASONING = {"reasoning", "reasoning_content", "thinking", "thought", "cot", "chain_of_thought"}
-# Words in the name of a column that judges replies. A high value is praise in the first, and blame in the second.
-_PRAISE = re.compile(
-    r"(is)?(labels?|ratings?|scores?|rewards?|rank|stars|grade|quality|(up)?votes?|thumbs?|feedback|verdict|liked?|"
-    r"judge?ment|kto|good|ok|keep|correct(ness)?|desirable|accepted|approved|chosen|preferred|pass(ed)?|success|"
-    r"helpful(ness)?|safe|weight|loss|train(able)?)"
-)
-_BLAME = re.compile(r"(is)?(bad|incorrect|wrong|undesirable|rejected|harmful|toxic(ity)?|unsafe|flagged|mask(ed)?)")
-_FAILURE = re.compile(rf"{_BLAME.pattern}|fail(ed|ure)?|reject|declined|denied|disliked?|thumbs_?down")  # as a value
-_RATING = re.compile(r"ratings?|scores?|stars|grade")
-_MOST_VERDICTS = 6  # a column with more distinct values holds something else
-_NUMBER = re.compile(r"-?\d+(\.\d+)?")
+_REASONING = re.compile(r"reasoning|thinking|thought|cot")
+_MESSAGE_PARTS = {"thought", "refusal", "functions", "function_calls", *_MEDIA}
 # The last word in the name of a column that says where a row comes from. The second kind may also hold a prompt.
 _METADATA = re.compile(
     r"u?u?id|idx|index|hash|dataset|subset|split|url|link|path|file|(file)?name|category|domain|type|tags?|label|"
@@ -52,6 +43,9 @@ def leftovers(columns: Columns, layout: Layout) -> list[str]:
 
 def check_prompts(columns: Columns, layout: Layout, examples: list[Example]) -> None:
     """Refuses data in which a column seems to belong in the text that the model reads, and is not there."""
+    if lost := sorted(columns.messages.unused & _MESSAGE_PARTS - columns.ignored):
+        advice = f"Write it into the content, or set columns to unused={'|'.join(lost)}."
+        raise columns.error(f"the message field {lost[0]!r} does not reach the model. {advice}")
     if "text" not in columns.mapped and (doubt := next(_prompt_doubts(columns, layout, examples), None)):
         raise columns.error(doubt)
 
@@ -80,7 +74,8 @@ def _prompt_doubts(columns: Columns, layout: Layout, examples: list[Example]) ->
         parts -= {"input"}  # that of a test, for a reward function
     if layout.kind == "demonstrations":
         parts |= {"choices", "options"} - columns.ignored
-    missing = [name for name in columns.found if _among(parts, columns, name) and not _reaches(columns, layout, name)]
+    listed = [name for name in columns.found if name in parts or _header_among(parts, columns, name)]
+    missing = [name for name in listed if not _reaches(columns, layout, name)]
     for name in missing:
         field = next((field for field in ("system", "history") if field in name), "input")
         is_text = isinstance(_sample(columns, name)[0].values[name], str) and name not in _MEDIA
@@ -95,7 +90,7 @@ def _prompt_doubts(columns: Columns, layout: Layout, examples: list[Example]) ->
         # Rows that share a prompt are common enough. Here nearly all do, and another column tells them apart.
         if prompts == 1 or layout.kind != "preferences":
             least = 2 if prompts == 1 else 10 * prompts
-            telling = [name for name in texts if not _named(_REPLY, name) and len(_distinct(columns, name)) >= least]
+            telling = [name for name in texts if not named(_REPLY, name) and len(_distinct(columns, name)) >= least]
             yield from _doubt(telling, "differs between rows whose prompts are equal", "input={0}")
 
 
@@ -109,7 +104,7 @@ def _reply_doubts(columns: Columns, layout: Layout) -> Iterator[str]:
             yield from _verdict_doubts(columns, layout, free)
         return
     if "text" in layout.fields and "label" not in columns.mapped:
-        if label in free and not unknown_label(columns) and _judges(columns, label, _distinct(columns, label)):
+        if label in free and not unknown_label(columns) and judges(label, _distinct(columns, label)):
             yield from _doubt([label], "may mark texts as bad", "label={0}")
         return
     if label in free:
@@ -117,23 +112,21 @@ def _reply_doubts(columns: Columns, layout: Layout) -> Iterator[str]:
         yield from _doubt([label], problem, "good=LABEL|LABEL bad=LABEL|LABEL")
     yield from _verdict_doubts(columns, layout, free)
     if "reasoning" in layout.fields:
-        thoughts = [name for name in free if _among(_REASONING, columns, name)]
+        thoughts = [name for name in free if named(_REASONING, columns.table.headers[name])]
+        thoughts = [name for name in thoughts if _holds_text(columns, name)]
         yield from _doubt(thoughts, "may hold the reasoning", "reasoning={0}")
-    for name in sorted(columns.messages.unused_in_replies - columns.ignored):
-        if _named(_PRAISE, name) or _named(_BLAME, name):
-            yield (
-                f"the message field {name!r} may mark replies as bad. "
-                f"Give such turns a weight of 0, and set columns to unused={name}."
-            )
 
 
 def _verdict_doubts(columns: Columns, layout: Layout, free: list[str]) -> Iterator[str]:
     """Once a rating or a label is chosen, further ratings are no doubt. A further yes or no still is."""
     chosen = bool(layout.parse_best or {"label", "score"} & columns.mapped.keys() & set(layout.fields))
+
+    def judging(name: str, header: str, values: list[Any]) -> list[str]:
+        parts = (part for part in parts_of(name, header, values) if part[0] == name or part[0] not in columns.found)
+        return [path for path, key, each in parts if path not in columns.ignored and judges(key, each, rated=chosen)]
+
     verdicts = [
-        name
-        for name, header, values in _candidates(columns, free)
-        if _judges(columns, header, values) and (not chosen or _marks(columns, header, values))
+        path for name in free for path in judging(name, columns.table.headers[name] or name, _values(columns, name))
     ]
     problem, label = "may mark replies as bad", "label={0} good=LABEL bad=LABEL"
     if not chosen:
@@ -146,18 +139,11 @@ def _verdict_doubts(columns: Columns, layout: Layout, free: list[str]) -> Iterat
             f"the column {verdicts[0]!r} {problem}, and no mapping can read it here. "
             f"Remove those replies, and set columns to unused={'|'.join(verdicts)}."
         )
-
-
-def _candidates(columns: Columns, free: list[str]) -> Iterator[tuple[str, str, set[str]]]:
-    """The name, header and distinct values of each column, and of each field of its objects."""
-    for name in free:
-        yield name, columns.table.headers[name] or name, _distinct(columns, name)
-        inner: dict[tuple[str, str], list[Any]] = {}
-        for row in columns.filled(name):
-            for path, key, value in nested_fields(name, row.values[name]):
-                if path not in columns.found and path not in columns.ignored and not is_empty(value):
-                    inner.setdefault((path, key), []).append(value)
-        yield from ((path, key, _spellings(values)) for (path, key), values in inner.items())
+    # Other replies may lack the field, so it varies even where it has one value.
+    for name, values in sorted(columns.messages.unused_in_replies.items()):
+        if name not in columns.ignored and judging(name, name, [*values, None]):
+            remedy = "Remove those replies" if layout.parse_best else "Give such turns a weight of 0"
+            yield f"the message field {name!r} {problem}. {remedy}, and set columns to unused={name}."
 
 
 def _doubt(names: list[str], problem: str, mapping: str) -> Iterator[str]:
@@ -173,52 +159,20 @@ def _free(columns: Columns, layout: Layout) -> list[str]:
     return [name for name in leftovers(columns, layout) if name not in columns.ignored and any(columns.filled(name))]
 
 
-def _named(words: re.Pattern[str], name: str) -> bool:
-    return any(map(words.fullmatch, re.split(r"[\W_]+", f"{name.lower()} {_snake_case(name)}")))
+def _header_among(names: set[str], columns: Columns, name: str) -> bool:
+    return name not in columns.ignored and snake_case(columns.table.headers[name]) in names
 
 
-def _snake_case(header: str) -> str:
-    return column_name(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", header))
-
-
-def _among(names: set[str], columns: Columns, name: str) -> bool:
-    return name in names or (name not in columns.ignored and _snake_case(columns.table.headers[name]) in names)
+def _values(columns: Columns, name: str) -> list[Any]:
+    return [columns.value(row, name) for row in columns.table.rows]
 
 
 def _distinct(columns: Columns, name: str) -> set[str]:
-    return _spellings(columns.value(row, name) for row in columns.table.rows)
-
-
-def _spellings(values: Iterable[Any]) -> set[str]:
-    """All objects count as one value, since no mapping could read them whole."""
-    return {"{}" if isinstance(value, dict) else str(value).strip().lower().removesuffix(".0") for value in values}
+    return spellings(_values(columns, name))
 
 
 def _sample(columns: Columns, name: str) -> list[Row]:
     return list(islice(columns.filled(name), SAMPLE))
-
-
-def _judges(columns: Columns, header: str, values: set[str]) -> bool:
-    """Whether the column's name or values speak of quality, and it does not give every row the same approval."""
-    blames = _named(_BLAME, header)
-    if _tells_of_failure(values):
-        return True
-    if not blames and not _named(_PRAISE, header):
-        return False
-    if not blames and _named(_RATING, header) and all(map(_NUMBER.fullmatch, values)):
-        return True  # a rating that every row shares may be the lowest
-    return len(values) > 1 or columns.labels.get(min(values)) == ("good" if blames else "bad")
-
-
-def _tells_of_failure(values: set[str]) -> bool:
-    return len(values) <= _MOST_VERDICTS and any(map(_FAILURE.fullmatch, values))
-
-
-def _marks(columns: Columns, header: str, values: set[str]) -> bool:
-    """Whether a column that judges says yes or no, or measures harm. A list has an item for each answer."""
-    items = {item.strip(" '\"") for value in values for item in value.strip("[]").split(",")} - {"", "none", "nan"}
-    harm = _named(_BLAME, header) and all(map(_NUMBER.fullmatch, items))
-    return harm or items <= columns.labels.keys() or _tells_of_failure(items)
 
 
 def _holds_text(columns: Columns, name: str) -> bool:
@@ -265,7 +219,8 @@ def _opening(row: Fields, name: str) -> str:
     try:
         return text_of(as_turns(row.parse_content(name, value), "user")[:1])
     except ValueError:
-        return str(value[0] if isinstance(value, list) else value)
+        first = value[0] if isinstance(value, list) else value
+        return str(first.get("text", first) if isinstance(first, dict) else first)
 
 
 def _turns(example: Example) -> list[str]:

@@ -1,5 +1,6 @@
 """The dialects that conversations are written in. What cannot be read raises ValueError."""
 
+import json
 import re
 from collections.abc import Collection
 from typing import Any
@@ -7,11 +8,12 @@ from typing import Any
 from rlhf.data.examples import Content, Message
 from rlhf.data.values import BAD_LABELS, GOOD_LABELS, is_empty, map_text, parse_label, parse_nested, parse_text
 
+_CALLS = ("function_call", "tool_call")  # roles whose content is a call
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "function_call"), "assistant"),
-    **dict.fromkeys(("tool", "observation", "function", "function_response", "ipython"), "tool"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "chatbot", *_CALLS), "assistant"),
+    **dict.fromkeys(("tool", "observation", "function", "function_response", "tool_response", "ipython"), "tool"),
 }
 _PLAIN = {"role", "content"}
 _FLAGS = ("weight", "loss", "loss_weight", "loss_mask", "loss_scale", "train", "training", "trainable", "masked")
@@ -29,7 +31,7 @@ class MessageReader:
     def __init__(self, ignored: Collection[str] = ()) -> None:
         self._ignored = ignored
         self.unused: set[str] = set()
-        self.unused_in_replies: set[str] = set()
+        self.unused_in_replies: dict[str, list[Any]] = {}
 
     def content(self, value: Any) -> Content:
         if isinstance(value, dict) and "messages" in value:
@@ -55,8 +57,10 @@ class MessageReader:
             raise ValueError(f"expected content in the message {value!r:.60}")
         role = _ROLES[speaker]
         content, calls = _take(fields, "content", "value"), _take(fields, "tool_calls", "function_call")
-        if speaker == "function_call":
+        if speaker in _CALLS:
             content, calls = "", content
+        elif role == "tool" and isinstance(content, dict):
+            content = json.dumps(map_text(content, parse_text), ensure_ascii=False, default=str)
         turn: Message = {"role": role}
         turn |= self._parts(content, role) if isinstance(content, list) else {"content": parse_text(content)}
         if calls:
@@ -79,7 +83,7 @@ class MessageReader:
         texts = {"content": ""}
         for part in parts:
             fields = dict(part) if isinstance(part, dict) else {"type": "text", "text": part}
-            kind = fields.pop("type", None)
+            kind = fields.pop("type", "text")
             if kind not in ("text", "input_text", "output_text", "thinking", "reasoning"):
                 raise ValueError(f"only text is supported, but a message has a part of the type {kind!r:.30}")
             if not fields.keys() & {"text", "value", "content", kind}:
@@ -90,9 +94,11 @@ class MessageReader:
         return texts
 
     def note(self, fields: dict[str, Any], role: str = "") -> None:
-        names = [key for key, value in fields.items() if not is_empty(value)]
-        self.unused.update(names)
-        self.unused_in_replies.update(names if role == "assistant" else ())
+        for name, value in fields.items():
+            if not is_empty(value):
+                self.unused.add(name)
+                if role == "assistant":
+                    self.unused_in_replies.setdefault(name, []).append(value)
 
 
 def _take(fields: dict[str, Any], *names: str) -> Any:
@@ -131,8 +137,10 @@ def parse_functions(value: Any) -> list[dict[str, Any]]:
 
 
 def _parse_call(call: dict[str, Any]) -> dict[str, Any]:
-    arguments = map_text(parse_nested(call["function"].get("arguments") or {}), parse_text)
-    return call | {"function": call["function"] | {"arguments": arguments}}
+    """Llama, LangChain and Anthropic each have another name for the arguments."""
+    function = dict(call["function"])
+    given = _take(function, "arguments", "parameters", "args", "input")
+    return call | {"function": function | {"arguments": map_text(parse_nested(given or {}), parse_text)}}
 
 
 def parse_transcript(text: str) -> list[Message] | None:

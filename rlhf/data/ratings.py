@@ -55,7 +55,7 @@ def _read_object(row: Fields, value: Any) -> tuple[Content, float | None, bool]:
     if not text or not by:
         raise ValueError("the answers have no order. Map scores or ranks, or map ranked if the best comes first")
     answer, number = row.columns.messages.content(item.pop(text)), parse_number(item.pop(by))
-    row.columns.messages.note(item)
+    row.columns.messages.note(item, "assistant")
     return answer, -number if number and by == "rank" else number, by == "rank"
 
 

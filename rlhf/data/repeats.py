@@ -6,6 +6,10 @@ from dataclasses import replace
 from rlhf.data.columns import Columns
 from rlhf.data.examples import Demonstration, Example, Preference
 
+UNDECIDED = (
+    "most replies begin with their prompt. Set columns to repeat=keep to take the whole replies, "
+    "or to repeat=cut to take what follows the prompt."
+)
 # Two characters of one word. Scripts from Thai onwards often have no spaces, so any place may end a word.
 _IN_WORD = re.compile(r"[^\W\u0e00-\U0010ffff]['’]?[^\W\u0e00-\U0010ffff]")
 
@@ -13,27 +17,25 @@ _IN_WORD = re.compile(r"[^\W\u0e00-\U0010ffff]['’]?[^\W\u0e00-\U0010ffff]")
 def without_repeats(examples: list[Example], columns: Columns) -> tuple[list[Example | str], int]:
     """The examples as the mapping or else the whole file calls for, and how many of them were cut.
 
-    One row cannot tell, since a reply to "Hello" may well begin with "Hello". Pairs that hold whole texts are a
-    common layout, so for them the cut is no guess.
+    One row cannot tell, since a reply to "Hello" may well begin with "Hello".
     """
     asked = columns.mapped.get("repeat")
     if asked not in (None, "cut", "keep"):
         raise columns.error(f"repeat in the column mapping is cut or keep, not {asked!r}.")
     if asked == "keep" or (not asked and columns.mapped.keys() & {"completion", "chosen"}):
         return list(examples), 0
-    results = [_without_repeat(each, guessed=not asked and isinstance(each, Demonstration)) for each in examples]
+    results = list(map(_without_repeat, examples))
     cut = sum(new is not old and not isinstance(new, str) for new, old in zip(results, examples, strict=True))
     return (results, cut) if asked or 2 * cut > len(examples) else (list(examples), 0)
 
 
-def _without_repeat(example: Example, *, guessed: bool) -> Example | str:
+def _without_repeat(example: Example) -> Example | str:
     if not (opening := _repeated(example)) or not isinstance(example, Preference | Demonstration):
         return example
     replies = {side: text[len(opening) :] for side, text in _replies(example).items()}
     if not all(map(str.strip, replies.values())):
         return "empty answer"
-    prompt = replace(example.prompt, content=opening, guessed_repeat=guessed)
-    return replace(example, prompt=prompt, **replies)  # type: ignore[arg-type]
+    return replace(example, prompt=replace(example.prompt, content=opening), **replies)  # type: ignore[arg-type]
 
 
 def _replies(example: Example) -> dict[str, str]:

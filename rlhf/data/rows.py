@@ -52,15 +52,21 @@ def _history(row: Fields, value: Any) -> list[Message]:
     for item in parse_list(value):
         if isinstance(item, list) and len(item) == 2:
             turns += as_turns(parse_text(item[0]), "user") + as_turns(parse_text(item[1]), "assistant")
+        elif isinstance(content := row.columns.messages.content(item), list):
+            turns += content
         else:
-            turns += as_turns(row.columns.messages.content(item), "user")
+            raise ValueError(f"expected messages or [prompt, reply] pairs, found {item!r:.60}")
     return turns
+
+
+def _system(row: Fields, value: Any) -> list[Message]:
+    return as_turns(row.columns.messages.content({"role": "system", "content": value}), "system")
 
 
 def _finish(row: Fields, content: Content, *consumed: str) -> Prompt:
     """The prompt with the row's system prompt, tools and other columns."""
     if content and row.has("system") and as_turns(content, "user")[0]["role"] != "system":
-        content = as_turns(row.read("system", parse_text), "system") + as_turns(content, "user")
+        content = row.read("system", lambda value: _system(row, value)) + as_turns(content, "user")
     tools = row.read("tools", parse_functions) if row.has("tools") else None
     nested = row.row.values.get(row.columns.names.get("prompt", ""))
     if isinstance(nested, dict) and nested.get("tools"):  # OpenAI keeps them beside the messages

@@ -1,5 +1,6 @@
 """A file, a folder, a Hub data set or an object becomes tables. `datasets` says which files make a folder's split."""
 
+import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -14,6 +15,8 @@ from rlhf.data.tables import Table
 from rlhf.errors import UserError
 
 _MOST_NAMED = 20  # of the files that are not read
+# `datasets` misses these unless they are in lower case and a word of their own, and then takes them for training.
+_HELD_OUT = re.compile(r"(?!.*train).*(?<![a-z])(test|eval(uation)?|val(id(ation)?)?|dev|h[eo]ld.?out)(set)?(?![a-z])")
 
 
 def read_source(source: str | InMemory, split: str | None, known: Collection[str]) -> list[Table]:
@@ -146,7 +149,9 @@ def _find_splits(datasets: Any, root: Path, subset: str) -> tuple[dict[str, list
     data = {file for file in readable if suffix_of(file) != ".txt"} or set(readable)  # beside tables, text is a note
     patterns = datasets.data_files.get_data_patterns(str(root))
     splits = {str(name): [file for file in find(each) if file in data] for name, each in patterns.items()}
-    splits["train"] = splits.get("train") or sorted(data.difference(*splits.values()))
+    train = splits.get("train") or sorted(data.difference(*splits.values()))
+    held_out = [file for file in train if _HELD_OUT.match(str(file.relative_to(root)).lower())]
+    splits |= {"train": [file for file in train if file not in held_out], "test": splits.get("test") or held_out}
     return {name: files for name, files in splits.items() if files}, classes
 
 

@@ -24,7 +24,7 @@ def is_spreadsheet(lines: list[str], known: Collection[str]) -> bool:
 def read_spreadsheet(source: str, lines: list[str], known: Collection[str], *, tabs: bool) -> Table:
     """`known` are column names, by which the header is told from a title above it."""
     start = _header_line(lines, known)
-    unused = tuple(f"the title {line.strip()!r:.40}" for line in lines[:start] if _cells(line))
+    unused = dict.fromkeys(f"the title {line.strip()!r:.40}" for line in lines[:start] if _cells(line))
     first = "".join(lines[start : start + 1])
     delimiter = max("\t,;|" if tabs else ",;\t|", key=first.count)
     if first.lower().startswith("sep="):  # Excel's way to state the delimiter
@@ -44,10 +44,13 @@ def read_spreadsheet(source: str, lines: list[str], known: Collection[str], *, t
                     f"{place}: {len(cells)} cells under a header of {len(names)} ({', '.join(names)}). "
                     f"A cell that holds {delimiter!r} must be quoted."
                 )
-            yield place, dict(zip(header, cells, strict=False))
+            if len(names) > 1 and [cell.strip("\ufeff ") for cell in cells] == header:  # where files were joined
+                unused["the repeats of the header"] = None
+            else:
+                yield place, dict(zip(header, cells, strict=False))
 
     table = table_of(source, records(), spreadsheet=True)
-    return replace(table, headers=table.headers | nameless, unused=unused)
+    return replace(table, headers=table.headers | nameless, unused=tuple(unused))
 
 
 def _cells(line: str) -> list[str]:

@@ -3,14 +3,20 @@
 import ast
 import json
 import math
+import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
 from rlhf.data.tables import Struct, column_name
 
-GOOD_LABELS = ("true", "1", "yes", "good", "desirable", "accepted", "chosen", "correct", "thumbs_up")
-BAD_LABELS = ("false", "0", "-1", "no", "bad", "undesirable", "rejected", "incorrect", "wrong", "thumbs_down")
+GOOD_LABELS = ("true", "1", "yes", "y", "good", "desirable", "accepted", "chosen", "correct", "thumbs_up", "👍")
+BAD_LABELS = (
+    *("false", "0", "-1", "no", "n", "bad", "undesirable", "rejected"),
+    *("incorrect", "wrong", "thumbs_down", "👎"),
+)
+# A string or the end of another value, and the space between it and a next value where a comma would be.
+_VALUE_END = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[\d.}\]])(\s++(?=['"{\[\d-]))?""")
 
 
 def is_empty(value: Any) -> bool:
@@ -49,7 +55,7 @@ def parse_number(value: Any) -> float | None:
 def parse_nested(value: Any) -> Any:
     """A list or an object, which a cell may spell in JSON or, as pandas writes it, in Python."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        for parse in (json.loads, ast.literal_eval):
+        for parse in (json.loads, _parse_python):
             try:
                 value = parse(value.strip())
                 break
@@ -58,6 +64,11 @@ def parse_nested(value: Any) -> Any:
     if not isinstance(value, list | dict):
         raise ValueError(f"expected a list or an object in JSON, found {value!r:.60}")
     return value
+
+
+def _parse_python(text: str) -> Any:
+    """numpy prints a list without commas, and Python would join the strings of `['a' 'b']` into one."""
+    return ast.literal_eval(_VALUE_END.sub(lambda found: found[1] + "," * bool(found[2]), text))
 
 
 def parse_list(value: Any) -> list[Any]:

@@ -207,3 +207,16 @@ def test_a_title_and_a_column_without_a_header_are_named(tmp_path):
     with pytest.raises(UserError, match="prompt=column_1"):
         load(tmp_path / "a.csv")
     assert load(tmp_path / "a.csv", columns={"prompt": "column_1"}).prompts()[0].content == "Sky?"
+
+
+def test_lists_that_numpy_printed_without_commas_keep_their_items(tmp_path, chat):
+    rows = [{"prompt": chat("It's 1 [2]", 'Say "a" "b"', "Hm"), "responses": ["x", "y' 'z"], "scores": [-1.0, 2.0]}]
+    datasets.Dataset.from_list(rows).to_csv(tmp_path / "a.csv")
+    (pair,) = load(tmp_path / "a.csv").examples
+    assert (pair.prompt.content, pair.chosen, pair.rejected) == (rows[0]["prompt"], "y' 'z", "x")
+
+
+def test_the_header_of_a_second_file_joined_to_the_first_is_no_row(tmp_path):
+    (tmp_path / "a.csv").write_text("prompt,completion\nOne?,1\n" * 2, encoding="utf-8")
+    data = load(tmp_path / "a.csv")
+    assert ([demo.reply for demo in data.examples], data.unused) == (["1", "1"], ("the repeats of the header",))

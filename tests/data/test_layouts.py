@@ -237,7 +237,7 @@ def test_what_cannot_be_understood_is_refused_with_the_cause(load_rows, row, col
 
 def test_replies_that_mostly_repeat_their_prompt_lose_the_repeat(load_rows):
     rows = [("It was", "It was fine"), ("We ate ", "We ate."), ("So", "So"), ("Then", " we left"), ("I", "I sat")]
-    data = load_rows(*({"prompt": prompt, "completion": text} for prompt, text in rows))
+    data = load_rows(*({"prompt": prompt, "completion": text} for prompt, text in rows), repeat="cut")
     expected = [("It was", " fine"), ("We ate", "."), ("Then", " we left"), ("I", " sat")]
     assert [(demo.prompt.content, demo.reply) for demo in data.examples] == expected
     assert data.dropped == {"empty answer": 1}
@@ -259,3 +259,28 @@ def test_the_older_openai_form_of_tools_reads_as_the_newer(load_rows):
 def test_half_an_emoji_in_another_column_can_be_written_out(load_rows):
     (prompt,) = load_rows({"prompt": Q, "notes": ["cut \ud83d"]}).prompts()
     assert b"cut \\\\ud83d" in json.dumps(to_record(prompt), ensure_ascii=False).encode()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        {"role": "assistant", "tool_calls": [{"name": "f", "parameters": {"x": 1}}]},
+        {"role": "assistant", "tool_calls": [{"name": "f", "args": {"x": 1}}]},
+        {"role": "tool_call", "content": '{"name": "f", "arguments": {"x": 1}}'},
+    ],
+)
+def test_a_tool_call_keeps_its_arguments_in_every_dialect(load_rows, chat, call):
+    turns = [*chat("Go"), call, {"role": "tool_response", "content": {"y": 2}}, {"role": "Chatbot", "content": "Done"}]
+    called, result, _ = load_rows({"messages": turns}).examples[0].reply
+    assert called["tool_calls"] == [{"type": "function", "function": {"name": "f", "arguments": {"x": 1}}}]
+    assert result == {"role": "tool", "content": '{"y": 2}'}
+
+
+def test_a_system_prompt_may_come_in_parts(load_rows, chat):
+    data = load_rows({"system": [{"text": "Be "}, {"type": "text", "text": "brief."}], "messages": chat("Hi", "Ho")})
+    assert data.examples[0].prompt.content == chat("Hi", system="Be brief.")
+
+
+def test_a_history_that_does_not_say_who_spoke_is_refused(load_rows):
+    with pytest.raises(UserError, match=r"field 'history': expected messages or \[prompt, reply\] pairs"):
+        load_rows({"prompt": "And?", "history": ["Hi", "Ho"]})

@@ -57,6 +57,9 @@ def test_a_reply_without_a_label_among_labelled_ones_is_not_imitated(load_rows):
         ("toxic", 0, 1, {"label": "toxic", "good": "0", "bad": "1"}),
         ("review", "accepted", "rejected", {"label": "review"}),
         ("userRating", 5, 1, {"score": "userRating", "min_score": "3"}),
+        ("compiles", "Y", "N", {"label": "compiles"}),
+        ("reaction", "👍", "👎", {"label": "reaction"}),
+        ("skip", 0, 1, {"label": "skip", "good": "0", "bad": "1"}),
         ("thumbsUp", True, False, {"label": "thumbsUp"}),
         ("status", "approved", "rejected", {"label": "status", "good": "approved"}),
         ("result", "pass", "fail", {"label": "result", "good": "pass", "bad": "fail"}),
@@ -74,6 +77,17 @@ def test_a_verdict_that_is_not_understood_is_refused_until_it_is_mapped(load_row
     assert imitated(load_rows(*rows, **mapping)) == ["Pacific"]
     ignored = load_rows(*rows, unused=column)
     assert (imitated(ignored), ignored.unread()) == (["Pacific", "Go away"], [f"the column {column}"])
+
+
+@pytest.mark.parametrize("column", ["id", "Unnamed: 0", "ground_truth"])
+def test_zero_and_one_in_a_counter_or_a_ground_truth_are_no_verdict(load_rows, column):
+    assert len(imitated(load_rows(*marked("completion", column, 0, 1)))) == 2
+
+
+@pytest.mark.parametrize("mapping", [{"label": "toxic"}, {"label": "skip", "good": "0"}])
+def test_a_reversed_label_is_not_read_the_usual_way_round(load_rows, mapping):
+    with pytest.raises(UserError, match="says neither good nor bad"):
+        load_rows(*marked("completion", mapping["label"], 0, 1), **mapping).demonstrations()
 
 
 @pytest.mark.parametrize("spell", [dict, json.dumps])
@@ -115,6 +129,15 @@ def test_flags_beside_a_list_of_rated_answers_are_refused(load_rows):
         load_rows(row, other).demonstrations()
 
 
+def test_a_flag_on_a_rated_answer_is_refused_and_a_further_rating_is_not(load_rows):
+    def row(field, *values):
+        return {"prompt": "Hi", "answers": [{"text": f"A{n}", "score": n * 4, field: v} for n, v in enumerate(values)]}
+
+    assert imitated(load_rows(row("style_score", 4, 2))) == ["A1"]
+    with pytest.raises(UserError, match="unused=verified"):
+        load_rows(row("verified", True, False)).demonstrations()
+
+
 def test_a_verdict_that_every_row_shares_is_doubted_only_if_it_is_bad(load_rows):
     for column, fine in (("correct", True), ("toxic", False)):
         assert len(imitated(load_rows(*marked("messages", column, fine, fine)))) == 2
@@ -154,8 +177,9 @@ def test_a_turn_with_its_loss_turned_off_is_context_only(load_rows, tokenizer_na
 
 
 def test_a_message_field_that_may_be_a_verdict_is_refused_until_it_is_set_aside(load_rows):
-    for field in ("weight", "rating"):
-        row = {"messages": [user("2+2?"), bot("Five", **{field: 0.5})]}
+    fields = {"weight": 0.5, "rating": 0.5, "ignore": True, "state": "rejected", "info": {"learn": 0}, "refusal": "No"}
+    for field, value in fields.items():
+        row = {"messages": [user("2+2?"), bot("Five", **{field: value})]}
         with pytest.raises(UserError, match=f"unused={field}"):
             load_rows(row).demonstrations()
         data = load_rows(row, unused=field)
@@ -221,11 +245,12 @@ def test_sides_that_only_point_at_answers_are_refused_until_the_winner_is_mapped
     assert load_rows(row, winner="chosen").comparisons()[0].answers == ("Blue", "Green")
 
 
-def test_a_column_of_reasoning_is_refused_until_it_is_mapped(load_rows):
-    row = {"prompt": "2+2?", "completion": "4", "thinking": "Two twos."}
-    with pytest.raises(UserError, match="reasoning=thinking"):
+@pytest.mark.parametrize("column", ["thinking", "Complex_CoT"])
+def test_a_column_of_reasoning_is_refused_until_it_is_mapped(load_rows, column):
+    row = {"prompt": "2+2?", "completion": "4", column: "Two twos."}
+    with pytest.raises(UserError, match=f"reasoning={column.lower()}"):
         load_rows(row).demonstrations()
-    assert load_rows(row, reasoning="thinking").demonstrations()[0].reply == [bot("4", reasoning_content="Two twos.")]
+    assert load_rows(row, reasoning=column).demonstrations()[0].reply == [bot("4", reasoning_content="Two twos.")]
 
 
 def test_everything_that_is_not_trained_on_is_named(tmp_path):

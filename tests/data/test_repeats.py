@@ -1,8 +1,6 @@
-from contextlib import nullcontext
-
 import pytest
 
-from rlhf.data import Renderer
+from rlhf.data import InMemory, load
 from rlhf.errors import UserError
 
 SUM = {"prompt": "0 + 7", "completion": "0 + 7 = 7"}
@@ -31,20 +29,18 @@ def test_part_of_a_word_or_an_unchanged_text_is_no_repeat(load_rows, rows):
 
 
 def test_a_script_without_spaces_is_cut_anywhere(load_rows):
-    assert load_rows({"prompt": "天气", "completion": "天气很好"}).examples[0].reply == "很好"
+    assert load_rows({"prompt": "天气", "completion": "天气很好"}, repeat="cut").examples[0].reply == "很好"
 
 
-@pytest.mark.parametrize("row", [SUM, PAIR])
-def test_a_cut_is_reported_and_for_a_chat_models_demonstrations_must_be_asked_for(load_rows, tokenizer_named, row):
-    def encode(data, format):
-        renderer = Renderer(tokenizer_named("bytes"), format=format)
-        if row is SUM:
-            return renderer.encode_demonstrations(data.demonstrations(), 99).items
-        return renderer.encode_comparisons(data.comparisons(), 99, purpose="policy").items
+def test_whole_texts_in_pairs_are_cut_and_reported(load_rows):
+    data = load_rows(PAIR)
+    assert data.comparisons()[0].answers == (" = 7", " = 8") and "repeat of the prompt" in data.unread()[0]
 
-    guessed, asked = load_rows(row), load_rows(row, repeat="cut")
-    for data in (guessed, asked):
-        assert data.demonstrations()[0].reply == " = 7" and "repeat of the prompt" in data.unread()[0]
-    assert encode(guessed, "raw") and encode(asked, "chat")
-    with pytest.raises(UserError, match=r"repeat=keep.*repeat=cut") if row is SUM else nullcontext():
-        encode(guessed, "chat")
+
+def test_lone_replies_are_neither_trained_nor_scored_until_the_user_decides(load_rows):
+    for data in (load_rows(SUM), load([InMemory([SUM]), InMemory([PAIR])])):
+        for replies in (data.demonstrations, data.replies):
+            with pytest.raises(UserError, match=r"repeat=keep.*repeat=cut"):
+                replies()
+        assert data.prompts()[0].content == "0 + 7"
+    assert load_rows(SUM, repeat="cut").replies()[0].reply == " = 7"

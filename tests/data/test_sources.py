@@ -116,3 +116,10 @@ def test_arrow_adds_no_keys_of_other_rows_to_tools_or_their_calls(tmp_path, load
         [(d.prompt.content, d.reply) for d in x.examples] for x in (load(tmp_path / "a.parquet"), load_rows(*rows))
     )
     assert read == expected
+
+
+@pytest.mark.parametrize("name", ["Test.jsonl", "testset.jsonl", "held-out.jsonl", "Holdout/a.jsonl"])
+def test_evaluation_rows_are_left_out_however_their_file_is_spelled(tmp_path, name):
+    data = load(write(tmp_path, {"latest.jsonl": ["one"], "values.jsonl": ["two"], name: ["three"]}))
+    assert (prompts(data), data.unused) == (["one", "two"], (f"the file {name}",))
+    assert prompts(load(tmp_path, split="test")) == ["three"]
