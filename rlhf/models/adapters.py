@@ -3,12 +3,13 @@
 import re
 from collections import Counter
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 from peft import PeftModel, load_peft_weights, set_peft_model_state_dict
 from peft.tuners.trainable_tokens import TrainableTokensLayer
-from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
+from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer, check_target_module_exists
 from peft.utils.other import get_pattern_key
 from torch import Tensor, nn
 
@@ -31,7 +32,12 @@ _PLAIN_STARTS = (True, False, "gaussian", "orthogonal", "eva")  # the others cha
 
 def read_weights(name: str) -> dict[str, Tensor]:
     """An adapter's weights, under the names of the model that it was trained on."""
-    return {key.removeprefix(PREFIX): weight for key, weight in load_peft_weights(name, "cpu").items()}
+    if Path(name).is_dir() and not any(Path(name).glob("adapter_model.*")):  # peft would take it for a Hub name
+        raise UserError(f"the adapter {name} has no adapter_model.safetensors")
+    weights = {key.removeprefix(PREFIX): weight for key, weight in load_peft_weights(name, "cpu").items()}
+    if broken := [key for key, weight in weights.items() if not weight.isfinite().all()]:
+        raise UserError(f"the adapter {name} has NaN or infinite values in {listed(broken)}")
+    return weights
 
 
 def label_count(weights: dict[str, Tensor]) -> int | None:
@@ -72,7 +78,7 @@ def merge(model: Any, name: str, config: Any, weights: dict[str, Tensor], tokens
 def fit_base(model: Any, name: str, config: Any, weights: dict[str, Tensor], tokens: int) -> set[str]:
     """As `merge`, for an adapter that is to be continued: `model` gets its vocabulary and head, but not its factors."""
     if config.peft_type != "LORA":
-        raise not_continued(name, f"it is a {config.peft_type.value} adapter, and only LoRA trains here")
+        raise not_continued(name, f"its type is {config.peft_type.value}, and only LoRA trains here")
     plain_start = {"init_lora_weights"} if config.init_lora_weights in _PLAIN_STARTS else set()
     if others := other_options(config, _CONTINUED_OPTIONS | plain_start):
         raise not_continued(name, "it sets " + ", ".join(f"{option}={value!r}" for option, value in others.items()))
@@ -91,6 +97,9 @@ def read_factors(model: Any, name: str) -> tuple[Any, dict[str, Tensor]]:
     """The config and the weights of an adapter that `fit_base` left out of `model`."""
     config = adapter_config(name)
     weights = _remapped(model, config, read_weights(name))
+    if config.modules_to_save:  # that is the head, whose layers peft then passes over
+        body = dict(model.base_model.named_modules(prefix=model.base_model_prefix))
+        config.target_modules = {layer for layer in body if check_target_module_exists(config, layer)}
     config.inference_mode, config.modules_to_save, config.init_lora_weights = False, None, True
     return config, {key: weight for key, weight in weights.items() if _FACTOR.fullmatch(key)}
 

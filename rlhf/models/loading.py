@@ -35,6 +35,8 @@ def load_config(name: str, compute: Compute) -> Any:
                 "Use an adapter that changes weights, such as LoRA."
             )
         base, revision = base_of(name)
+        if adapter and Path(base).is_dir() and adapter_config(base) and not find_file(base, "config.json"):
+            raise UserError(f"the base of the adapter {name} is another adapter, {base}: merge that one first")
         return AutoConfig.from_pretrained(base, revision=revision, trust_remote_code=compute.trust_remote_code)
 
 

@@ -18,6 +18,7 @@ from rlhf.models.export import Export
 from rlhf.models.keys import OTHER_MODALITY, listed
 from rlhf.models.linear import Linear
 from rlhf.models.lora import Lora, text_layers
+from rlhf.models.sources import adapter_config
 from rlhf.runtime import allocator
 
 _TOKEN_ROWS = "token_adapter.trainable_tokens_delta"
@@ -46,6 +47,9 @@ class Weights:
         self._stored = model.config.dtype or torch.float32
         self._embeddings: dict[str, nn.Parameter] = {}
         self._adapted = self._attach(lora, token_rows, source) if lora and lora.rank else None
+        # An adapter's files would hold neither an adapter that was merged below it, nor a reward model's calibration.
+        stacked = lora and not lora.continues and source and adapter_config(source)
+        self.exports_adapter = bool(self._adapted and model.can_generate() and not stacked)
         if lora and not lora.rank:
             model.float().requires_grad_(True)
 
@@ -106,8 +110,11 @@ class Weights:
 
     @torch.no_grad()
     def save_adapter(self, folder: Path, dtype: torch.dtype | None = None) -> None:
-        """Transformers cannot grow a base's embeddings as it loads an adapter, so a grown base is written with it."""
-        if self._adapted is None:
+        """Writes nothing unless `exports_adapter`, which says that base and adapter together are the whole model.
+
+        Transformers cannot grow a base's embeddings as it loads an adapter, so a grown base is written with it.
+        """
+        if not (self._adapted and self.exports_adapter):
             return
         if self.grown:
             self._write(folder, {}, dtype or self._stored)

@@ -98,6 +98,21 @@ def test_an_adapter_whose_weights_do_not_fit_is_refused(model, rename, cause, tm
         Policy.load(str(tmp_path), tiny.compute())
 
 
+def test_a_damaged_or_stacked_adapter_is_refused_with_the_cause(model, tmp_path):
+    for folder in (first := tmp_path / "first", second := tmp_path / "second"):
+        adapt(model(), folder)
+    tiny.edit_json(second / "adapter_config.json", base_model_name_or_path=str(first))
+    with pytest.raises(UserError, match="is another adapter"):
+        Policy.load(str(second), tiny.compute())
+    path = first / "adapter_model.safetensors"
+    save_file({key: weight * torch.nan for key, weight in load_file(path).items()}, path)
+    with pytest.raises(UserError, match="NaN or infinite values in the weight model"):
+        Policy.load(str(first), tiny.compute())
+    path.unlink()
+    with pytest.raises(UserError, match="has no adapter_model"):
+        Policy.load(str(first), tiny.compute())
+
+
 @pytest.mark.parametrize("kind", [peft.PromptTuningConfig, peft.PrefixTuningConfig])
 def test_an_adapter_that_changes_no_weights_is_refused(model, kind, tmp_path):
     base = AutoModelForCausalLM.from_pretrained(model())

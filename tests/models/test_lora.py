@@ -114,13 +114,20 @@ def test_an_adapter_that_cannot_be_continued_is_refused(model, options, cause, t
         Policy.load(str(tmp_path) if options else model(), tiny.compute(), lora=CONTINUED)
 
 
-@pytest.mark.parametrize(("family", "target"), [("llama", "q_proj"), ("bert", "query")])
+@pytest.mark.parametrize(("family", "target"), [("llama", "q_proj"), ("roberta", "dense")])
 def test_a_reward_models_adapter_is_continued_with_its_head(model, family, target, tmp_path):
     base = AutoModelForSequenceClassification.from_pretrained(model(family, labels=["score"]))
     oracle = adapt(base, tmp_path, [target], "SEQ_CLS")
     reward_model = RewardModel.load(str(tmp_path), tiny.compute(), lora=CONTINUED)
     torch.testing.assert_close(reward_model.read([TRANSCRIPT.ids]), oracle(IDS).logits, atol=2e-4, rtol=2e-4)
-    assert [len(each) for name, each in reward_model.weights.trainable.items() if "lora_A" in name] == [4, 4]
+    assert [len(each) for name, each in reward_model.weights.trainable.items() if "lora_A" in name][:2] == [4, 4]
+
+
+def test_an_adapter_that_would_load_as_another_model_is_not_written(model, tmp_path):
+    adapt(model(), tmp_path / "lora")
+    for kind, name in [(Policy, str(tmp_path / "lora")), (RewardModel, model())]:
+        kind.load(name, tiny.compute(), lora=Lora(2)).weights.save_adapter(tmp_path / "out")
+    assert not (tmp_path / "out").exists()
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])

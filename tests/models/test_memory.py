@@ -16,7 +16,7 @@ from rlhf.generation import Sampler
 from rlhf.generation.decoder import Decoder, Kernels
 from rlhf.generation.requests import Request, SamplingParams
 from rlhf.generation.scheduler import Scheduler
-from rlhf.models import Compute, Policy, Reference, memory, speedups
+from rlhf.models import Compute, Lora, Policy, Reference, memory, speedups
 from rlhf.models.memory import Budget, Memory
 from rlhf.train.update import ParameterGroup, Updater
 from tests import tiny
@@ -67,7 +67,8 @@ def grpo_step(size, monkeypatch):
     with card:
         with META:
             model = AutoModelForCausalLM.from_config(AutoConfig.for_model("qwen2", **QWEN_7B), dtype=torch.bfloat16)
-        policy = Policy(model.eval().requires_grad_(False), Renderer(tiny.tokenizer()), Compute(META, "bf16"), 16)
+        frozen = model.eval().requires_grad_(False)
+        policy = Policy(frozen, Renderer(tiny.tokenizer()), Compute(META, "bf16"), Lora(16))
         sampler, backbone = Sampler(policy), policy.backbone
         sampler.kernels = Kernels(lambda layer, queries, *_, **__: torch.empty_like(queries), lambda: None)
         sampler._token_bytes = 28 * 2 * 4 * 128 * 2  # as the check of decoding would have measured
