@@ -8,6 +8,7 @@ import io
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import cycle, islice
 from typing import Any, Literal
 
 import numpy as np
@@ -16,7 +17,7 @@ from numpy.typing import ArrayLike
 from rlhf.evaluation.estimates import Estimate
 
 GREY = "#8a919c"
-COLOURS = ("#2f7de1", "#e0791f", "#17a085", "#c455b8", "#b39a00", "#d6524f")
+COLOURS = ("#2f7de1", "#e0791f", "#17a085", "#c455b8", "#b39a00", "#d6524f", "#7a5cf0", "#2bb5d9", "#96633a", "#69a822")
 INK = "#010203"  # stands in for the page's text colour, which follows the light or dark theme
 
 STYLE: Any = {
@@ -66,6 +67,10 @@ class Chart:
     svg: str
 
 
+def palette(count: int) -> list[str]:
+    return list(islice(cycle(COLOURS), count))
+
+
 def estimates(points: Sequence[tuple[float, Estimate]], colour: str, mark: Mark = "dots") -> Series:
     """Points with a bar for each one's interval."""
     x, y, low, high = np.array([(x, y.value, y.low, y.high) for x, y in points]).T
@@ -97,4 +102,6 @@ def chart(title: str, caption: str, x_label: str, series: Sequence[Series], whol
     svg = file.getvalue()
     # Group ids would repeat from chart to chart, and a page needs no XML preamble or namespaces.
     svg = re.sub(r'(?<=<g) id="[^"]*"| xmlns(:xlink)?="[^"]*"', "", svg[svg.index("<svg") :])
+    # A tenth of a point is finer than a screen, and halves the page.
+    svg = re.sub(r' d="[^"]*"', lambda path: re.sub(r"(?<=\.\d)\d+|\n", "", path[0]), svg)
     return Chart(title, caption, svg.replace(INK, "currentColor"))

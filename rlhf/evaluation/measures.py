@@ -11,6 +11,7 @@ from rlhf.evaluation.best_of import pass_at_k
 from rlhf.evaluation.candidates import Candidate
 from rlhf.evaluation.estimates import Array, Estimate, by_prompt, is_pass_fail, mean, mean_score, share
 from rlhf.evaluation.wins import Contest, contest
+from rlhf.runtime.passages import COUNTS
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Profile:
     missing_judgements: int
     components: dict[str, Estimate]
     pass_at_k: dict[str, dict[int, Estimate]]
+    episodes: dict[str, Estimate]  # turns and tool calls, where there are any
 
 
 @dataclass(frozen=True)
@@ -121,8 +123,26 @@ def _measure(prompts: Sequence[str], candidate: Candidate, checks: dict[str, Arr
         missing_judgements=int(np.isnan(judgements).sum()) if _is_judged(candidate) else 0,
         components={name: mean_score(table) for name, table in candidate.components.items()},
         pass_at_k={name: pass_at_k(table) for name, table in checks.items()},
+        episodes=_episodes(candidate),
     )
     return Measured(candidate, profile, repetition, diversity)
+
+
+def _episodes(candidate: Candidate) -> dict[str, Estimate]:
+    """The mean counts, and the reward with and without a tool call that succeeded."""
+    if not any(sample.counts for group in candidate.samples for sample in group):
+        return {}
+
+    def count(name: str) -> Array:
+        return candidate.table(lambda sample: (sample.counts or {}).get(name, 0))
+
+    counts = {name: count(name) for name in COUNTS}
+    used = counts["tool_calls"] > counts["tool_errors"] + counts["tool_timeouts"]
+    return {name: _mean_size(table) for name, table in counts.items()} | {
+        "with_tool": share(by_prompt(used.astype(float))),
+        "reward_with_tool": mean_score(np.where(used, candidate.rewards, np.nan)),
+        "reward_without_tool": mean_score(np.where(used, np.nan, candidate.rewards)),
+    }
 
 
 def _mean_size(table: Array) -> Estimate:

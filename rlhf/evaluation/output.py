@@ -3,8 +3,7 @@
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import is_dataclass
-from functools import partial
+from dataclasses import is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +13,10 @@ import numpy as np
 from rlhf.evaluation.estimates import Estimate
 from rlhf.evaluation.table import cell
 from rlhf.printable import printable
-from rlhf.runtime.passages import abridge
+from rlhf.runtime.passages import Passage, abridge, excerpt, passages
 
 MAX_CHARACTERS_SHOWN = 4000
+MAX_PASSAGES_SHOWN = 40
 
 
 def plain(value: Any) -> Any:
@@ -42,7 +42,7 @@ def render(template: str, **context: Any) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(cell=cell, abridge=partial(abridge, limit=MAX_CHARACTERS_SHOWN))
+    environment.filters.update(cell=cell, passages=_passages)
     return printable(environment.get_template(template).render(context))
 
 
@@ -50,3 +50,10 @@ def write(folder: Path, page: str, figures: Mapping[str, Any]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "report.html").write_text(page, encoding="utf-8")
     (folder / "report.json").write_text(json.dumps(figures, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+
+
+def _passages(content: Any) -> list[Passage]:
+    """The passages of a long episode share the room of four."""
+    shown = excerpt(passages(content), MAX_PASSAGES_SHOWN)
+    limit = MAX_CHARACTERS_SHOWN * 4 // max(4, len(shown))
+    return [replace(passage, text=abridge(passage.text, limit)) for passage in shown]

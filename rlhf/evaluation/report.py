@@ -11,7 +11,10 @@ from rlhf.errors import UserError
 from rlhf.evaluation import output, plots, terminal
 from rlhf.evaluation.best_of import BestOfN, best_of_n
 from rlhf.evaluation.candidates import Candidate
+from rlhf.evaluation.charts import palette
+from rlhf.evaluation.curves import training_curves
 from rlhf.evaluation.examples import Examples, pick_examples
+from rlhf.evaluation.history import History
 from rlhf.evaluation.measures import Contrast, Profile, against, measure
 from rlhf.evaluation.table import figures
 from rlhf.evaluation.verdict import NOT_HELD_OUT, Finding, Verdict, decide
@@ -75,13 +78,14 @@ class Report:
         """Write report.html and report.json."""
         contrasts = [assessment.contrast for assessment in self.assessments]
         models = [assessment.candidate for assessment in self.assessments]
+        colours = palette(len(models))
         page = output.render(
             "report.html",
             report=self,
             rows=figures(contrasts),
-            colours=plots.model_colours(len(models)),
+            colours=colours,
             tradeoffs=plots.tradeoffs(self.reference, models, contrasts, self.best_of_n),
-            curves=plots.training_curves(models),
+            curves=training_curves([History.of(model.history) for model in models], colours),
         )
         output.write(folder, page, self.to_json())
 

@@ -92,6 +92,7 @@ def _profiles(profiles: Sequence[Profile]) -> list[TableRow]:
         row("Reward", "The score that training optimised", "reward", ".3f", headline=True),
         *(components if len(components) > 1 else []),
         *passes,
+        *_episodes(profiles),
         row("KL, nats a reply", "How far the model moved from the reference", "kl", ".2f", headline=True),
         row("Length, tokens", "Of a reply", "length", ".1f", headline=True),
         row("Replies that stop", "The rest were cut at the token limit", "stopped", ".1%"),
@@ -105,4 +106,31 @@ def _profiles(profiles: Sequence[Profile]) -> list[TableRow]:
             ".2f",
         ),
         row("Perplexity", "On text that no recorded training saw", "perplexity", ".1f"),
+    ]
+
+
+def _episodes(profiles: Sequence[Profile]) -> list[TableRow]:
+    def row(label: str, meaning: str, name: str, spec: str, headline: bool = False) -> TableRow:
+        return TableRow(label, meaning, [cell(p.episodes.get(name, UNKNOWN), spec) for p in profiles], headline)
+
+    turns = row("Turns", "Of the model, in an episode", "turns", ".2f", headline=True)
+    failures = [
+        row("Tool errors", "In an episode", "tool_errors", ".2f"),
+        row("Time-outs", "In an episode", "tool_timeouts", ".2f"),
+    ]
+    if not any(p.episodes.get("tool_calls", UNKNOWN).value > 0 for p in profiles):
+        return [turns, *failures]
+    return [
+        turns,
+        row("Tool calls", "In an episode", "tool_calls", ".2f"),
+        *failures,
+        row("Episodes with a tool", "At least one call succeeded", "with_tool", ".1%", headline=True),
+        row("Reward with a tool", "Of those episodes", "reward_with_tool", ".3f", headline=True),
+        row(
+            "Reward without",
+            "If this stays low while more episodes use a tool, the gain comes with the tool",
+            "reward_without_tool",
+            ".3f",
+            headline=True,
+        ),
     ]

@@ -23,7 +23,7 @@ def table(columns: Sequence[str], rows: Sequence[TableRow]) -> Table:
     for name in ("", *columns):
         grid.add_column(text(name), overflow="fold")
     for row in rows:
-        cells = [Text(cell.value) for cell in row.cells]
+        cells = [text(cell.value) for cell in row.cells]
         for shown, cell in zip(cells, row.cells, strict=True):
             if cell.interval and len(columns) <= 2:
                 shown.append(f" ({cell.interval})", "dim")

@@ -14,14 +14,14 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.text import Text
 
 from rlhf.printable import printable
-from rlhf.runtime.passages import COUNTS, abridge, passages
+from rlhf.runtime.passages import COUNTS, abridge, excerpt, passages
 
 _SECONDS_BETWEEN_LINES = 10
 _SECONDS_BETWEEN_SAMPLES = 60
 _SECONDS_OF_SILENCE = 30
 _SECONDS_BETWEEN_LOOKS = 0.5  # of the heartbeat, at the clock
 _CHARACTERS_SHOWN = 200  # of a passage
-_PASSAGES_SHOWN = 8
+_PASSAGES_SHOWN = 7
 
 
 class Advance(Protocol):
@@ -122,17 +122,16 @@ def figures(metrics: Mapping[str, float], *, every: bool = False) -> list[str]:
 
 def sample_heading(sample: Mapping[str, Any]) -> str:
     reward = sample.get("reward")
-    scored = f"reward {reward:.3f}" if reward is not None and math.isfinite(reward) else "no reward"
+    scored = f"reward {reward:.3f}" if isinstance(reward, int | float) and math.isfinite(reward) else "no reward"
     return f"a completion with {scored}{'' if sample.get('stopped', True) else ', cut off'}:"
 
 
 def sample_lines(sample: Mapping[str, Any]) -> list[str]:
     """The prompt's last message and the completion, an indented line a passage, so that none passes for ours."""
     labelled = [("prompt", passage.text) for passage in passages(sample["prompt"])[-1:]]
-    labelled += [(passage.label or "completion", passage.text) for passage in passages(sample["completion"])]
+    shown = excerpt(passages(sample["completion"]), _PASSAGES_SHOWN)
+    labelled += [(passage.label or "completion", passage.text) for passage in shown]
     lines = [f"{label}: {abridge(text, _CHARACTERS_SHOWN)}" for label, text in labelled]
-    if (excess := len(lines) - _PASSAGES_SHOWN) > 1:
-        lines[_PASSAGES_SHOWN // 2 : -_PASSAGES_SHOWN // 2] = [f"[… {excess:,} passages left out …]"]
     return ["    " + printable(line).replace("\n", "\\n") for line in lines]
 
 

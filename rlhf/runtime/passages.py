@@ -27,6 +27,13 @@ def passages(content: str | Sequence[Mapping[str, Any]]) -> list[Passage]:
     return [passage for message in content for passage in _passages(message)]
 
 
+def excerpt(whole: Sequence[Passage], most: int) -> list[Passage]:
+    """Both ends of a long episode, around a passage that counts the rest."""
+    if (excess := len(whole) - most) <= 1:
+        return list(whole)
+    return [*whole[: most // 2], Passage("…", f"{excess:,} passages left out"), *whole[most // 2 + excess :]]
+
+
 def abridge(text: str, limit: int) -> str:
     """Both ends are kept: a prompt's question and a completion's breakdown both tend to come last."""
     half = limit // 2

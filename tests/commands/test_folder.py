@@ -174,7 +174,7 @@ def test_no_sequence_of_commands_changes_a_users_file_or_succeeds_without_its_re
         }[command]
         faults[:] = [fault, *[None] * calls_before]
         # Drawing the pages would take most of the time.
-        with mock.patch("rlhf.evaluation.plots.tradeoffs"), mock.patch("rlhf.evaluation.plots.training_curves"):
+        with mock.patch("rlhf.evaluation.plots.tradeoffs"), mock.patch("rlhf.evaluation.report.training_curves"):
             status = main([command, *tiny.flags(flags | {"out": out})])
         assert_unchanged(mine)
         if status == 0:

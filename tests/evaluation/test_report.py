@@ -10,7 +10,7 @@ from rich.console import Console
 
 from rlhf.errors import UserError
 from rlhf.evaluation import ScoredPair, assess_reward_model, compare
-from rlhf.evaluation.plots import CURVES
+from rlhf.evaluation.curves import CURVES
 
 AWKWARD = '</p><script>alert(1)</script><img src=x onerror="alert(1)">{{ 7*7 }} $\\frac{$ [/bold] &lt;'
 CONTROL = "\x1b[2J\x9b\x07\u202e\ud800"
@@ -173,3 +173,32 @@ def test_samples_that_do_not_match_the_prompts_are_refused(model):
         compare(["a", "b"], model(1, prompts=2), [model(2, name="short", prompts=1)], {})
     with pytest.raises(UserError, match="at least one prompt"):
         compare([], model(1, prompts=0), [model(2, prompts=0)], {})
+
+
+def test_the_report_shows_whether_a_gain_comes_with_a_tool(model, report, tmp_path):
+    call = {"type": "function", "function": {"name": "add", "arguments": {"a": 2}}}
+    messages = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "name": "add", "content": AWKWARD}]
+
+    def calling(candidate, successes):
+        """Of a prompt's four episodes, the first few succeed. The last one times out, and the rest fail."""
+
+        def episode(sample, number):
+            counts = {"turns": 2, "tool_calls": 1, "tool_errors": int(successes <= number < 3)}
+            counts["tool_timeouts"] = int(number == 3)
+            return replace(sample, reward=0.9 if number < successes else 0.1, messages=messages, counts=counts)
+
+        return replace(candidate, samples=[[*map(episode, group, range(4))] for group in candidate.samples])
+
+    found = report(calling(model(1), 1), calling(model(2), 3))
+    figures = written(found, tmp_path)
+    same = {"turns": 2, "tool_calls": 1, "tool_timeouts": 0.25, "reward_with_tool": 0.9, "reward_without_tool": 0.1}
+    for side, errors, used in (figures["reference"], 0.5, 0.25), (figures, 0, 0.75):
+        means = {name: estimate["value"] for name, estimate in side["episodes"].items()}
+        assert means == pytest.approx(same | {"tool_errors": errors, "with_tool": used})
+    page = Page(tmp_path)
+    assert all(words in page.text for words in ("Reward without", "Time-outs", "calls add", '{"a": 2}', AWKWARD))
+    assert "script" not in page.tags and "Reward with a tool" in printed(found)
+
+
+def test_single_turns_get_no_rows_about_tools(model, report):
+    assert not any(word in printed(report(model(1), model(2))) for word in ("with a tool", "Turns"))
