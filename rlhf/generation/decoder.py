@@ -13,9 +13,10 @@ from rlhf.data.examples import Ids
 from rlhf.generation.kv_cache import SCRATCH, KVCache
 from rlhf.generation.requests import CompletionOutput, Request, SamplingParams
 from rlhf.generation.stop_strings import StopStrings
-from rlhf.kernels.attention import Attention, Layer, padded_rows, send
+from rlhf.kernels.attention import PLAIN_KEYS, Attention, Layer, padded_rows, send
 from rlhf.kernels.cuda_graphs import Graphs
 from rlhf.kernels.paged_attention import GroupedAttention
+from rlhf.kernels.tree_attention import Branch
 from rlhf.models import Policy
 from rlhf.models.packing import PrefixTree
 
@@ -57,6 +58,7 @@ class Decoder:
         # The host plans with these: each row's slots by position, its prompt's length, and its new tokens so far.
         self.table = np.full((rows, capacity.length), SCRATCH, np.int32)
         self.starts, self.counts = np.zeros(rows, np.int64), np.ones(rows, np.int64)
+        self.openings = np.zeros(rows, np.int64)  # the length of the first turn's prompt, which rows may share
         self._at_stop_string = np.zeros(rows, bool)
         self._table, self._starts = zeros(self.table.shape, dtype=torch.int32), zeros(rows)
         self._counts, self._limits, self._going = zeros(rows) + 1, zeros(rows), zeros(rows, dtype=torch.bool)
@@ -72,8 +74,13 @@ class Decoder:
         """Bytes on the device."""
         return self.cache.token_bytes * self.capacity.slots + self._states.nbytes
 
-    def start(self, rows: np.ndarray, requests: Sequence[Request], slots: Sequence[np.ndarray]) -> None:
-        """Runs the prompts, and samples each one's first token. `slots` has a slot for each position."""
+    def start(
+        self, rows: np.ndarray, requests: Sequence[Request], slots: Sequence[np.ndarray], cached: np.ndarray
+    ) -> None:
+        """Runs the prompts, and samples each one's first token.
+
+        `slots` has a slot for each position, and the first `cached` of a row's slots are filled already.
+        """
         for row, request, own in zip(rows, requests, slots, strict=True):
             self.table[row, : len(own)], self.starts[row] = own, len(request.prompt)
         self.counts[rows], self._at_stop_string[rows] = 0, False
@@ -82,7 +89,13 @@ class Decoder:
         self._limits[at] = self._send(np.array([request.max_new_tokens for request in requests]))
         self._uniforms[at, : uniforms.shape[1]] = self._send(uniforms)
         self._counts[at], self._going[at] = 0, True
-        self._sample(at, self.prefill(rows, [request.prompt for request in requests]))
+        if fresh := np.flatnonzero(cached == 0).tolist():
+            self._sample(self._send(rows[fresh]), self.prefill(rows[fresh], [requests[i].prompt for i in fresh]))
+        resumed = np.flatnonzero(cached)
+        passes = np.cumsum(self.starts[rows[resumed]] - cached[resumed]) // self.backbone.memory.gradless_tokens
+        for batch in (resumed[passes == each] for each in np.unique(passes)):
+            endings = [requests[index].prompt[cached[index] :] for index in batch]
+            self._sample(self._send(rows[batch]), self._extend(rows[batch], endings))
 
     def prefill(self, rows: np.ndarray, sequences: Sequence[Ids]) -> Tensor:
         """Fills the rows' slots, running each shared prefix once. Returns the last states, [rows, hidden]."""
@@ -94,6 +107,29 @@ class Decoder:
             attention = self._storing(tree, self._send(slots), self._send(np.concatenate(tree.paths)[firsts]))
             states.append(self.backbone.packed(tree, [[-1]] * len(batch), attention))
         return torch.cat(states)[self._send(np.argsort(np.concatenate(batches)))]
+
+    def _extend(self, rows: np.ndarray, endings: Sequence[Ids]) -> Tensor:
+        """Runs the endings of the rows' prompts, which attend to the cache for the rest. Returns the last states."""
+        positions = [np.arange(end - len(ids), end) for end, ids in zip(self.starts[rows], endings, strict=True)]
+        paths = [self.table[row, : self.starts[row]] for row in rows]
+        new = np.concatenate([path[own] for path, own in zip(paths, positions, strict=True)])
+        listed = np.concatenate([new, np.setdiff1d(np.concatenate(paths), new)]).astype(np.int64)
+        places = np.empty(listed.max() + 1, np.int64)
+        places[listed] = np.arange(len(listed))  # in the attention's row of keys, which begins with the queries' own
+        branches = [
+            Branch(places[path[: piece[-1] + 1]], len(piece))
+            for path, own in zip(paths, positions, strict=True)
+            for piece in np.split(own, range(PLAIN_KEYS, len(own), PLAIN_KEYS))  # a longer one needs all its queries
+        ]
+        attention, slots = self.backbone.tree_attention(branches, self._device), self._send(listed)
+
+        def attend(layer: Layer, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+            pools = self.cache.write(layer, slots[: len(new)], keys, values)
+            return attention(layer, queries, *(pool.index_select(0, slots) for pool in pools))
+
+        lasts = self._send(np.cumsum([len(ids) for ids in endings]) - 1)
+        tokens, token_positions = self._send(np.concatenate(endings)), self._send(np.concatenate(positions))
+        return self.backbone.run(tokens, token_positions, attend, lasts).index_select(0, lasts)
 
     def _storing(self, tree: PrefixTree, slots: Tensor, places: Tensor) -> Attention:
         """The tree's attention, which also writes the keys and values at `places` to `slots`."""
@@ -114,11 +150,9 @@ class Decoder:
         A graph runs no Python, so after an update a `prefill` must come first, which refreshes the weights' copies.
         """
         if self._paged_attention is None:
-            starts = self.starts[rows]
+            positions = self.starts[rows] + self.counts[rows] - 1
             self._batch[: len(rows)] = self._send(rows)
-            self.step(
-                len(rows), GroupedAttention(self.table, rows, starts, starts + self.counts[rows] - 1, self._device)
-            )
+            self.step(len(rows), GroupedAttention(self.table, rows, self.openings[rows], positions, self._device))
             return
         size = min(next(size for size in _BATCH_SIZES if size >= len(rows)), self.capacity.rows)
         self._batch[:size] = self._send(np.pad(rows, (0, size - len(rows)), constant_values=self.capacity.rows))

@@ -9,11 +9,12 @@ import torch
 
 from rlhf.data.examples import Ids, Transcript
 from rlhf.errors import UserError
-from rlhf.generation import stock
 from rlhf.generation.decoder import MOST_STATIC_ROWS, Capacity, Decoder, Kernels
 from rlhf.generation.requests import CompletionOutput, Request, SamplingParams, Seed
 from rlhf.generation.scheduler import Scheduler
+from rlhf.generation.stock import StockEngine
 from rlhf.generation.stop_strings import StopStrings
+from rlhf.generation.turn_taking import NextTurn, Respond, TurnTaking
 from rlhf.kernels.cuda_graphs import Graphs
 from rlhf.models import Policy
 from rlhf.models.memory import Budget
@@ -63,50 +64,68 @@ class Sampler:
         It ends with a stop token, or with the token that completes one of the strings in `stop`.
         """
         requests = [Request(prompt, seed, max_new_tokens) for prompt, seed in zip(prompts, seeds, strict=True)]
-        renderer = self.policy.renderer
+        outputs: dict[int, CompletionOutput] = {}
+        self.take_turns(requests, outputs.__setitem__, temperature=temperature, greedy=greedy, stop=stop)
+        return [outputs[index] for index in range(len(requests))]
+
+    def take_turns(
+        self,
+        requests: Sequence[Request],
+        respond: Respond,
+        *,
+        most_added: int = 0,
+        temperature: float = 1.0,
+        greedy: bool = False,
+        stop: Sequence[str] = (),
+    ) -> None:
+        """Samples each request, and then the further turns that `respond` asks for, each from its KV cache.
+
+        `most_added` bounds the tokens that follow a sequence's first prompt. No turn has a higher limit than the first.
+        """
+        renderer, turns = self.policy.renderer, TurnTaking(requests, respond)
         stop_strings = StopStrings(tuple(stop), renderer.decode) if stop else None
         params = SamplingParams(temperature, renderer.stop_ids, self._keeps_states, greedy, stop_strings)
 
-        def attempt() -> list[CompletionOutput]:
+        def attempt() -> None:
+            turns.settle()
             try:
-                return self._generate(requests, params, self.budget.tokens)
+                self._generate(turns, params, self.budget.tokens, most_added)
             except torch.OutOfMemoryError:  # halving a budget that was not used up would change nothing
-                self.budget.tokens = min(self.budget.tokens, sum(map(len, prompts)) + len(prompts) * max_new_tokens)
+                used = sum(len(each.prompt) + max(each.max_new_tokens, most_added) for each in requests)
+                self.budget.tokens = min(self.budget.tokens, used)
                 raise
 
-        return self.budget.retry(attempt) if requests else []
+        self.budget.retry(attempt)
 
     def free_idle_cache(self) -> bool:
         had, self._idle = self._idle is not None, None
         return had
 
-    def _generate(self, requests: Sequence[Request], params: SamplingParams, tokens: int) -> list[CompletionOutput]:
-        outputs: dict[int, CompletionOutput] = {}
+    def _generate(self, turns: TurnTaking, params: SamplingParams, tokens: int, most_added: int = 0) -> None:
+        if not turns.requests:
+            return
         # Compiled kernels would be compiled again for the tensors of inference mode.
         gradless = torch.no_grad if self.policy.compute.on_gpu else torch.inference_mode
         with self.policy.backbone.decoding():
             if self.paged:
-                decoder = self._decoder(requests, params, tokens)
-                scheduler, order = Scheduler(decoder), sorted(range(len(requests)), key=lambda at: requests[at].prompt)
-                places = {scheduler.add(requests[index]): index for index in order}
+                decoder = self._decoder(list(turns.requests.values()), params, tokens, most_added)
                 with gradless():
-                    while scheduler.busy:
-                        outputs |= {places[number]: output for number, output in scheduler.step().items()}
+                    turns.run(Scheduler(decoder))
                 self._token_bytes = decoder.cache.token_bytes + self.policy.head.width * 2 * self._keeps_states
                 self._idle = decoder if self._memory.can_keep_cache(decoder.size) else None
             else:
-                for batch in stock.batches(requests, tokens, padding=self.padding):
-                    with gradless():
-                        outputs |= zip(
-                            batch, stock.generate(self.policy, [requests[i] for i in batch], params), strict=True
-                        )
-        return [outputs[index] for index in range(len(requests))]
+                with gradless():
+                    turns.run(StockEngine(self.policy, params, tokens, padding=self.padding))
 
-    def _decoder(self, requests: Sequence[Request], params: SamplingParams, tokens: int) -> Decoder:
+    def _decoder(
+        self, requests: Sequence[Request], params: SamplingParams, tokens: int, most_added: int = 0
+    ) -> Decoder:
         """The one from the last call if it is large enough, since it holds the CUDA graphs."""
         new_tokens = max(request.max_new_tokens for request in requests)
-        length = max(len(request.prompt) for request in requests) + new_tokens
-        slots = max(length, min(tokens, packed_length([each.prompt for each in requests]) + len(requests) * new_tokens))
+        added = max(new_tokens, most_added)
+        length = max(len(request.prompt) for request in requests) + added
+        prompts = [request.prompt for request in requests]
+        slots = max(length, min(tokens, packed_length(prompts) + len(requests) * added))
         rows = min(len(requests), slots // new_tokens, MOST_STATIC_ROWS if self.kernels.paged_attention else slots)
         needed, idle = Capacity(rows, slots, length, new_tokens), self._idle
         self._idle = None
@@ -151,12 +170,23 @@ class Sampler:
         new_tokens = min(_CHECKED_TOKENS, backbone.context // 2)
         prompts = [ids[: max(1, len(ids) - new_tokens)] for ids in backbone.probe.sequences]
         requests = [Request(prompt, seed, new_tokens) for seed, prompt in enumerate([*prompts, prompts[0]])]
+        transcripts: list[Transcript] = []
+        outputs: list[CompletionOutput] = []
+
+        def respond(index: int, output: CompletionOutput) -> NextTurn | None:
+            transcripts.append(Transcript.of(requests[index].prompt, output.ids))
+            outputs.append(output)
+            if requests[index].max_new_tokens == 1 or len(transcripts[-1].ids) + 2 > backbone.context:
+                return None
+            requests[index] = Request(transcripts[-1].ids + prompts[0][:1], index, 1)  # a second turn, from the cache
+            return lambda: requests[index]
+
         with short_window(backbone.config):
             try:
-                outputs = self._generate(requests, SamplingParams(1.0, frozenset(), keeps_states=True), 2**10)
+                params = SamplingParams(1.0, frozenset(), keeps_states=True)
+                self._generate(TurnTaking(requests, respond), params, 2**10, new_tokens + 2)
             finally:
                 self.free_idle_cache()
-            transcripts = [Transcript.of(each.prompt, out.ids) for each, out in zip(requests, outputs, strict=True)]
             logprobs, _, states = self.policy.read(transcripts)
         gap = float(
             (torch.cat([each.logprobs for each in outputs]) - logprobs.cpu()).abs().mean().nan_to_num(torch.inf)

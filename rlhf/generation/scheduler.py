@@ -1,6 +1,6 @@
 """Continuous batching: requests join as rows and cache slots come free, and leave as they finish."""
 
-from collections import deque
+from dataclasses import dataclass, field
 from itertools import count
 
 import numpy as np
@@ -14,16 +14,32 @@ from rlhf.models.packing import PrefixTree
 _WORTH_A_PREFILL = 1 / 8  # of the running sequences; a smaller part of the queue waits for more room
 
 
-class Scheduler:
-    """Requests start in the order that they were added. Those that start together share their common prefixes.
+@dataclass
+class _Sequence:
+    number: int
+    request: Request  # of its present turn
+    opening: int  # the length of its first turn's prompt, which others may share
+    slots: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # that it holds, by position
+    cached: int = 0  # positions that earlier turns left in those slots
 
-    A request holds slots for its longest completion from the start, so none is ever pushed out.
+    @property
+    def lacking(self) -> int:
+        return max(0, len(self.request.prompt) + self.request.max_new_tokens - len(self.slots))
+
+
+class Scheduler:
+    """Sequences start in the order that they were added. Those that start together share their common prefixes.
+
+    A request holds slots for its longest completion from the start, so no running sequence is ever pushed out.
+    One that has finished its turn is paused, and keeps its slots until `resume` or `release`. It loses them only to an
+    older sequence that lacks room, and is then read again.
     """
 
     def __init__(self, decoder: Decoder) -> None:
         self._decoder, self._cache, self._numbers = decoder, decoder.cache, count()
-        self._waiting: deque[tuple[int, Request]] = deque()
-        self._running: dict[int, tuple[int, Request]] = {}  # by row
+        self._waiting: dict[int, _Sequence] = {}
+        self._paused: dict[int, _Sequence] = {}
+        self._running: dict[int, _Sequence] = {}  # by row
         self._free_rows = list(reversed(range(decoder.capacity.rows)))
         self._version = decoder.backbone.version
         self._room_changed = False
@@ -32,14 +48,24 @@ class Scheduler:
     def busy(self) -> bool:
         return bool(self._waiting or self._running)
 
+    @property
+    def running(self) -> int:
+        return len(self._running)
+
     def add(self, request: Request) -> int:
         """Returns the number under which `step` will give the completion."""
-        capacity, length = self._decoder.capacity, len(request.prompt) + request.max_new_tokens
-        if length > min(capacity.length, capacity.slots) or request.max_new_tokens > capacity.new_tokens:
-            raise ValueError(f"a request of {length} tokens does not fit {capacity}")
-        self._waiting.append((number := next(self._numbers), request))
-        self._room_changed = True
+        number = next(self._numbers)
+        self._queue(_Sequence(number, request, len(request.prompt)))
         return number
+
+    def resume(self, number: int, request: Request) -> None:
+        """A paused sequence's next turn, whose prompt begins with the last turn's prompt and completion."""
+        sequence = self._paused.pop(number)
+        sequence.request = request
+        self._queue(sequence)
+
+    def release(self, number: int) -> None:
+        self._evict(self._paused.pop(number))
 
     @torch.no_grad()
     def step(self) -> dict[int, CompletionOutput]:
@@ -49,55 +75,89 @@ class Scheduler:
             self._start(joining)
         elif self._running:
             counts = self._decoder.counts
-            most_steps = max(request.max_new_tokens - counts[row] for row, (_, request) in self._running.items())
+            most_steps = max(each.request.max_new_tokens - counts[row] for row, each in self._running.items())
             self._decoder.advance(self._rows(), most_steps)
         return self._finished()
+
+    def _queue(self, sequence: _Sequence) -> None:
+        capacity, request = self._decoder.capacity, sequence.request
+        length = len(request.prompt) + request.max_new_tokens
+        if length > min(capacity.length, capacity.slots) or request.max_new_tokens > capacity.new_tokens:
+            raise ValueError(f"a request of {length} tokens does not fit {capacity}")
+        self._waiting[sequence.number], self._room_changed = sequence, True
+
+    def _evict(self, sequence: _Sequence) -> None:
+        self._cache.release(sequence.slots)
+        sequence.slots, sequence.cached, self._room_changed = sequence.slots[:0], 0, True
+
+    def _between_turns(self) -> list[_Sequence]:
+        """Those that hold slots and are not running, the youngest last."""
+        return [each for _, each in sorted((self._paused | self._waiting).items()) if each.cached]
 
     def _rows(self) -> np.ndarray:
         return np.fromiter(self._running, np.int64)
 
     def _follow_weights(self) -> None:
-        """Keys and values from before an update are stale, so the running sequences are read again."""
-        if self._version != self._decoder.backbone.version and self._running:
-            outputs = self._decoder.outputs(self._rows())
-            prompts = (request.prompt for _, request in self._running.values())
-            self._decoder.prefill(self._rows(), [ids + out.ids[:-1] for ids, out in zip(prompts, outputs, strict=True)])
+        """Keys and values from before an update are stale, so every sequence is read again."""
+        if self._version == self._decoder.backbone.version:
+            return
         self._version = self._decoder.backbone.version
+        for sequence in self._between_turns():
+            self._evict(sequence)
+        if self._running:
+            outputs = self._decoder.outputs(self._rows())
+            prompts = (each.request.prompt for each in self._running.values())
+            self._decoder.prefill(self._rows(), [ids + out.ids[:-1] for ids, out in zip(prompts, outputs, strict=True)])
 
-    def _joining(self) -> list[tuple[int, Request]]:
+    def _joining(self) -> list[_Sequence]:
         if not (self._waiting and self._room_changed):
             return []
-        self._room_changed, fitting, room = False, 0, self._cache.free
+        fitting: list[_Sequence] = []
         before: Ids = ()
-        for _, request in self._waiting:
-            prompt = request.prompt
-            room -= request.max_new_tokens + (0 if prompt == before else len(prompt) - shared_length(before, prompt))
-            if room < 0 or fitting == len(self._free_rows):
+        needed, free, holders = 0, self._cache.free, self._between_turns()
+        for number in sorted(self._waiting)[: len(self._free_rows)]:
+            sequence = self._waiting[number]
+            needed += sequence.lacking
+            if not sequence.cached:
+                prompt = sequence.request.prompt
+                needed, before = needed - (len(prompt) if prompt == before else shared_length(before, prompt)), prompt
+            while needed > free and holders and holders[-1].number > number:
+                self._evict(holders.pop())
+                free = self._cache.free
+            if needed > free:
                 break
-            fitting, before = fitting + 1, prompt
-        if fitting < min(len(self._waiting), _WORTH_A_PREFILL * len(self._running)):
+            fitting.append(sequence)
+        self._room_changed = False
+        if len(fitting) < min(len(self._waiting), _WORTH_A_PREFILL * len(self._running)):
             return []
-        return [self._waiting.popleft() for _ in range(fitting)]
+        return [self._waiting.pop(each.number) for each in fitting]
 
-    def _start(self, joining: list[tuple[int, Request]]) -> None:
-        requests = [request for _, request in joining]
-        tree = PrefixTree([request.prompt for request in requests])
-        sizes = np.cumsum([len(tree.tokens), *(request.max_new_tokens for request in requests)])
-        shared, *own = np.split(self._cache.free_slots(sizes[-1]), sizes[:-1])
-        slots = [np.concatenate([shared[path], new]) for path, new in zip(tree.paths, own, strict=True)]
-        for each in slots:
-            self._cache.hold(each)
-        rows = [self._free_rows.pop() for _ in joining]
-        self._running |= zip(rows, joining, strict=True)
-        self._decoder.start(np.array(rows), requests, slots)
+    def _start(self, joining: list[_Sequence]) -> None:
+        if fresh := [each for each in joining if not each.cached]:
+            tree = PrefixTree([each.request.prompt for each in fresh])
+            shared = self._cache.free_slots(len(tree.tokens))
+            for sequence, path in zip(fresh, tree.paths, strict=True):
+                self._hold(sequence, shared[path])
+        ends = np.cumsum([each.lacking for each in joining])
+        for sequence, slots in zip(joining, np.split(self._cache.free_slots(ends[-1]), ends[:-1]), strict=True):
+            self._hold(sequence, slots)
+        rows = np.array([self._free_rows.pop() for _ in joining])
+        self._running |= zip(rows.tolist(), joining, strict=True)
+        self._decoder.openings[rows] = [each.opening for each in joining]
+        requests, cached = [each.request for each in joining], np.array([each.cached for each in joining])
+        self._decoder.start(rows, requests, [each.slots for each in joining], cached)
+
+    def _hold(self, sequence: _Sequence, slots: np.ndarray) -> None:
+        self._cache.hold(slots)
+        sequence.slots = np.concatenate([sequence.slots, slots])
 
     def _finished(self) -> dict[int, CompletionOutput]:
         rows, finished = self._rows(), {}
         if len(done := rows[~self._decoder.going()[rows]]):
             for row, output in zip(done.tolist(), self._decoder.outputs(done), strict=True):
-                number, request = self._running.pop(row)
-                self._cache.release(self._decoder.table[row, : len(request.prompt) + request.max_new_tokens])
+                sequence = self._running.pop(row)
+                sequence.cached = len(sequence.request.prompt) + len(output.ids) - 1  # the last token was never read
+                self._paused[sequence.number], finished[sequence.number] = sequence, output
                 self._free_rows.append(row)
-                finished[number] = output
             self._room_changed = True
         return finished

@@ -1,7 +1,8 @@
 """Decoding through transformers' `generate`, which keeps whatever state an architecture needs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
+from itertools import count
 
 import numpy as np
 import torch
@@ -14,18 +15,41 @@ from rlhf.models import Policy
 from rlhf.models.verification import patch
 
 
-def batches(requests: Sequence[Request], most_tokens: int, *, padding: bool) -> Iterator[list[int]]:
-    """Positions of requests whose cache fits in memory. Without `padding`, a batch's prompts have one length."""
-    batch: list[int] = []
-    for index in sorted(range(len(requests)), key=lambda index: len(requests[index].prompt)):
-        length = len(requests[index].prompt)
-        full = (len(batch) + 1) * (length + requests[index].max_new_tokens) > most_tokens
-        if batch and (full or not (padding or len(requests[batch[0]].prompt) == length)):
-            yield batch
-            batch = []
-        batch.append(index)
-    if batch:
-        yield batch
+class StockEngine:
+    """A step decodes one batch whose cache fits in `most_tokens`. Without `padding`, its prompts have one length.
+
+    `generate` keeps nothing between calls, so each turn reads its whole history.
+    """
+
+    def __init__(self, policy: Policy, params: SamplingParams, most_tokens: int, *, padding: bool) -> None:
+        self._policy, self._params, self._most_tokens, self._padding = policy, params, most_tokens, padding
+        self._waiting: dict[int, Request] = {}
+        self._numbers = count()
+
+    @property
+    def running(self) -> int:
+        return len(self._waiting)
+
+    def add(self, request: Request) -> int:
+        self.resume(number := next(self._numbers), request)
+        return number
+
+    def resume(self, number: int, request: Request) -> None:
+        self._waiting[number] = request
+
+    def release(self, number: int) -> None:
+        pass
+
+    def step(self) -> dict[int, CompletionOutput]:
+        batch: dict[int, Request] = {}
+        for number, request in sorted(self._waiting.items(), key=lambda item: len(item[1].prompt)):
+            length, first = len(request.prompt), next(iter(batch.values()), request)
+            full = (len(batch) + 1) * (length + request.max_new_tokens) > self._most_tokens
+            # A batch decodes up to its largest limit, which could take a longer prompt past the model's context.
+            alike = first.max_new_tokens == request.max_new_tokens and (self._padding or len(first.prompt) == length)
+            if alike and not (batch and full):
+                batch[number] = self._waiting.pop(number)
+        return dict(zip(batch, generate(self._policy, list(batch.values()), self._params), strict=True))
 
 
 def generate(policy: Policy, requests: Sequence[Request], params: SamplingParams) -> list[CompletionOutput]:
@@ -58,9 +82,9 @@ def generate(policy: Policy, requests: Sequence[Request], params: SamplingParams
         model.generate(inputs.clamp(min=0), attention_mask=(inputs >= 0).long(), stopping_criteria=[at_stop_string])
     tokens, logprobs, states = (torch.stack(each, 1) for each in zip(*steps, strict=True))
     outputs = []
-    rows = zip(requests, string_ends, tokens.tolist(), logprobs.cpu(), states, strict=True)
-    for request, string_end, ids, row, row_states in rows:
-        ids = ids[: request.max_new_tokens][:string_end]
+    rows = zip(string_ends, tokens.tolist(), logprobs.cpu(), states, strict=True)
+    for string_end, ids, row, row_states in rows:
+        ids = ids[:string_end]
         end = next((index + 1 for index, token in enumerate(ids) if token in params.stop_ids), len(ids))
         stopped = ids[end - 1] in params.stop_ids or end == string_end
         outputs.append(CompletionOutput(tuple(ids[:end]), stopped, row[:end].clone(), row_states[:end].clone()))

@@ -25,6 +25,13 @@ def scheduler_for(sampler, rows=4, slots=200):
     return Scheduler(Decoder(sampler.policy, Capacity(rows, slots, 64, 40), params, sampler.kernels))
 
 
+def step(scheduler):
+    outputs = scheduler.step()
+    for number in outputs:
+        scheduler.release(number)
+    return outputs
+
+
 @pytest.fixture(scope="module")
 def samplers(model):
     return cache(lambda family: Sampler(Policy.load(model(family, stops=STOPS), tiny.compute(tokens=16))))
@@ -51,9 +58,9 @@ def test_a_completion_does_not_depend_on_its_batch_its_slots_or_when_it_joined(
     for request in requests:
         scheduler.add(request)
         for _ in range(steps_between):
-            outputs |= scheduler.step()
+            outputs |= step(scheduler)
     while scheduler.busy:
-        outputs |= scheduler.step()
+        outputs |= step(scheduler)
     assert [outputs[number].ids for number in range(len(requests))] == [by_transformers(stock, r) for r in requests]
     assert scheduler._cache.free == slots
 
@@ -71,7 +78,7 @@ def test_a_long_completion_does_not_hold_up_the_queue(model):
     for new_tokens in (40, 2, 2, 2):
         scheduler.add(Request((5, 6), 0, new_tokens))
     while scheduler.busy:
-        order += scheduler.step()
+        order += step(scheduler)
     assert order == [1, 2, 3, 0]
 
 
@@ -82,11 +89,11 @@ def test_after_an_update_the_next_token_comes_from_the_new_weights(model, lora_r
     for seed in range(3):
         scheduler.add(Request((5, 6, 7), seed, 30))
     for _ in range(3):
-        outputs |= scheduler.step()
+        outputs |= step(scheduler)
     before = scheduler._decoder.counts[0]
     tiny.disturb(policy.weights.trainable)
     while scheduler.busy:
-        outputs |= scheduler.step()
+        outputs |= step(scheduler)
     policy.save(tmp_path)
     for output in outputs.values():
         old, new = (
