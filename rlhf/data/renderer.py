@@ -9,6 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+from rlhf.data.dialogue import Dialogue
 from rlhf.data.examples import (
     Comparison,
     Content,
@@ -140,6 +141,10 @@ class Renderer:
     def token_types(self) -> Callable[[Ids], Ids]:
         """From the ids that an encoder reads to their `token_type_ids`."""
         return TokenTypes(self._text.tokens, self._pairs.separator if self._pairs else ())
+
+    def dialogue(self, prompt: Content) -> Dialogue:
+        """For an episode of several turns that begins with `prompt`."""
+        return Dialogue(self._text, prompt)
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of ids that follow other text, special tokens included."""

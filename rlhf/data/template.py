@@ -1,7 +1,6 @@
 """Conversations to text, through the model's chat template, a borrowed one or the built-in one."""
 
 import datetime
-import json
 import re
 from collections.abc import Mapping
 from functools import cached_property, lru_cache
@@ -11,6 +10,7 @@ from typing import Any
 
 from rlhf.data.examples import Ids, Message, Unusable, shared_length
 from rlhf.data.tokens import Tokens
+from rlhf.data.tool_calls import list_tools, write_turn
 from rlhf.data.turns import CONVERSATION_KEYS, REASONING_KEYS, split_reasoning
 from rlhf.errors import UserError
 
@@ -191,7 +191,7 @@ class Template:
         tools = turns[0].get("tools")
         turns = [{key: value for key, value in turns[0].items() if key not in CONVERSATION_KEYS}, *turns[1:]]
         uses_tools = tools or any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns)
-        if uses_tools and not self._renders_tools:
+        if uses_tools and not self.renders_tools:
             turns, tools = tools_as_text(turns, tools), None
         if turns[0]["role"] == "system" and not self._renders_system:
             turns = _merge_neighbours([turns[0] | {"role": "user"}, *turns[1:]])
@@ -207,7 +207,7 @@ class Template:
         return self._shows([_QUESTION, _ANSWER | {"reasoning_content": "probe-thought"}], None, "thought")
 
     @cached_property
-    def _renders_tools(self) -> bool:
+    def renders_tools(self) -> bool:
         function = {"name": "probe", "description": "probe-tool", "parameters": {"properties": {}}}
         call = {"type": "function", "function": {"name": "probe", "arguments": {"x": "probe-call"}}}
         turns = [_QUESTION, _ANSWER | {"content": "", "tool_calls": [call]}]
@@ -239,18 +239,9 @@ def _dated(source: str, date: datetime.date) -> str:
 
 
 def tools_as_text(turns: list[Message], tools: list[Any] | None) -> list[Message]:
-    def spell(functions: list[Any]) -> list[str]:
-        return [json.dumps(function["function"], ensure_ascii=False, default=str) for function in functions]
-
-    plain = [
-        {
-            "role": "user" if turn["role"] == "tool" else turn["role"],
-            "content": "\n".join(filter(None, [turn["content"], *spell(turn.get("tool_calls", []))])),
-        }
-        for turn in turns
-    ]
+    plain = list(map(write_turn, turns))
     if tools:
-        listing = {"role": "system", "content": "\n".join(["You can call these tools:", *spell(tools)])}
+        listing = {"role": "system", "content": list_tools(tools)}
         plain.insert(int(plain[0]["role"] == "system"), listing)
     return _merge_neighbours(plain)
 

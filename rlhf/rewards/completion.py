@@ -17,6 +17,7 @@ class Completion:
     reasoning: str = ""  # what a sampled reply thought first, be it in `reply` between tags or in a channel of its own
     messages: list[Message] | None = None  # after the prompt: the assistant's, tools' results, and observations
     environment: Any = field(default=None, compare=False)  # the episode's object, until it has been scored
+    environment_reward: float | None = None  # the sum of its turns' rewards and of `get_reward()`
 
     @property
     def content(self) -> Content:

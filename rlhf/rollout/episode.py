@@ -1,13 +1,32 @@
 """A completion with its reward."""
 
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from rlhf.data.examples import Transcript
 from rlhf.rewards.completion import Completion
 from rlhf.rewards.total import Score
+
+
+@dataclass(frozen=True)
+class Turns:
+    """What happened in an episode with tools or an environment."""
+
+    rewards: tuple[float, ...]  # that the environment gave for each turn; they are part of the episode's score
+    tool_calls: int = 0
+    tool_errors: int = 0  # of tools, of malformed calls, and of the environment
+    tool_timeouts: int = 0
+    limit: str | None = None  # the setting at which it was cut off
+    error: str | None = None  # the failure that cost it its score
+
+    @property
+    def counts(self) -> dict[str, int]:
+        calls = {"tool_calls": self.tool_calls, "tool_errors": self.tool_errors, "tool_timeouts": self.tool_timeouts}
+        return {"turns": len(self.rewards), **calls}
 
 
 @dataclass(frozen=True)
@@ -20,15 +39,29 @@ class Episode:
     states: Tensor  # the hidden state that each token was sampled from; of width 0 unless the sampler keeps them
     stopped: bool  # or else it was cut off at a limit
     score: Score
+    turns: Turns | None = None  # a single reply has none
 
     @property
     def tokens(self) -> int:
         return len(self.logprobs)
 
+    def rewards(self, penalty: float = 0.0) -> Tensor:
+        """[tokens]: each turn's reward at its last token, and the rest of the score less `penalty` at the very last."""
+        rewards, by_turn = torch.zeros_like(self.logprobs), self.turns.rewards if self.turns else (0.0,)
+        ends = accumulate(end - start for start, end in self.transcript.spans)
+        rewards[[end - 1 for end in ends]] = torch.tensor(
+            [*by_turn[:-1], self.score.total - penalty - sum(by_turn[:-1])]
+        )
+        return rewards
+
     def record(self) -> dict[str, Any]:
         """A line for samples.jsonl or completions.jsonl. A column that has one of our names gets `data/` before it."""
         prompt, parts = self.completion.prompt, {f"reward/{name}": part for name, part in self.score.parts.items()}
-        ours = {"prompt": prompt.content, "completion": self.completion.reply, "reward": self.score.total, **parts}
+        ours = {"prompt": prompt.content, "completion": self.completion.content, "reward": self.score.total, **parts}
         ours |= {"tokens": self.tokens, "stopped": self.stopped}
+        if turns := self.turns:
+            ours |= turns.counts | {key: why for key, why in (("limit", turns.limit), ("error", turns.error)) if why}
+            if isinstance(prompt.content, list):  # every line would repeat the tools' definitions
+                ours["prompt"] = [{key: each[key] for key in each if key != "tools"} for each in prompt.content]
         taken = {*ours, "step", "model"}
         return ours | {f"data/{name}" if name in taken else name: value for name, value in prompt.columns.items()}

@@ -73,7 +73,7 @@ class PromptSource:
 
     @property
     def horizon(self) -> int:
-        return self.task.max_new_tokens
+        return self.task.most_sampled
 
     def drawn(self, first: int, draws: int = 1) -> list[EncodedPrompt]:
         span = range(first * self.prompts_per_step, (first + draws) * self.prompts_per_step)
@@ -93,6 +93,8 @@ class PromptSource:
             "length": finite_mean([each.tokens for each in episodes]),
             "stopped": finite_mean([each.stopped for each in episodes]),
         }
+        counts = [each.turns.counts for each in episodes if each.turns]
+        metrics |= {name: finite_mean([each[name] for each in counts]) for name in (counts[0] if counts else ())}
         for name in episodes[0].score.parts:
             metrics[f"reward/{name}"] = finite_mean([each.score.parts[name] for each in episodes])
         if shortened := sum(cluster.gather([self._shortened - shortened])):
@@ -115,8 +117,7 @@ class PromptSource:
             references = iter(self.reference.logprobs([each.transcript for each in episodes], self.agent.temperature))
 
         def experienced(episode: Episode, group: int) -> tuple[Episode, Experience[Transcript]]:
-            rewards = torch.zeros_like(episode.logprobs)
-            rewards[-1] = episode.score.total - self.penalty(episode)
+            rewards = episode.rewards(self.penalty(episode))
             row = Experience(episode.transcript, group, episode.logprobs, next(references), next(values), rewards)
             row = replace(row, masked=self.mask_cut_off and not episode.stopped)
             return replace(episode, states=torch.empty(episode.tokens, 0)), row  # states stay on their process
@@ -125,7 +126,11 @@ class PromptSource:
 
     def penalty(self, episode: Episode) -> float:
         """What training takes from an episode's reward."""
-        overlong = max(0.0, 1 - (1 - episode.tokens / self.horizon) / _OVERLONG_SHARE)
+        spans, interaction = episode.transcript.spans, self.task.interaction
+        used = max(end - start for start, end in spans) / self.task.max_new_tokens  # of the nearest limit on tokens
+        if interaction:
+            used = max(used, (spans[-1][1] - spans[0][0]) / interaction.max_episode_tokens)
+        overlong = max(0.0, 1 - (1 - used) / _OVERLONG_SHARE)
         return self.overlong_penalty * overlong + self.no_stop_penalty * (not episode.stopped)
 
 
