@@ -2,6 +2,8 @@ from functools import partial
 
 import pytest
 import torch
+import transformers
+from packaging.version import Version
 from transformers.models.llama import modeling_llama
 
 from rlhf.kernels import rope
@@ -17,6 +19,7 @@ def turns(monkeypatch):
     return calls
 
 
+@pytest.mark.skipif(Version(transformers.__version__) < Version("5.25"), reason="the stock rope cannot be replaced")
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "mistral", "gemma2", "gemma3_text"])
 def test_the_engine_rotates_and_other_models_of_the_family_are_left_alone(model, family, turns):
     policy, other = Policy.load(model(family), tiny.compute()), tiny.stock(model(family))

@@ -171,6 +171,7 @@ group = call()
 accelerator = Accelerator(cpu=True, mixed_precision="bf16")
 assert call() is group
 assert accelerator.gather(torch.tensor([accelerator.process_index])).tolist() == [0, 1]
+del group  # or its threads outlive the interpreter
 accelerator.end_training()
 """)
     line = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2", script]
