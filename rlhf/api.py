@@ -1,152 +1,104 @@
-"""A call for each command. Each takes a `config` (a YAML file or a recipe's name) and settings that override it.
+"""A call for each command. Each takes a `config` (a YAML file or a recipe's name) and settings that override it."""
 
-Heavy libraries load only once the settings have passed their checks.
-"""
+from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Unpack
 
-from rlhf.config import schema
-from rlhf.config.chain import plan
-from rlhf.config.files import copy_recipe, read_config
-from rlhf.config.validation import overridden, validate
-from rlhf.errors import UserError
+from rlhf.commands.dispatch import Callbacks, Config, by_hand, call
 
 if TYPE_CHECKING:
-    from rlhf.commands.online import Online
-    from rlhf.commands.stage import Result, Stage
+    from rlhf.commands.job import Job
+    from rlhf.config import keywords
     from rlhf.data import Inspection
-
-S = TypeVar("S", bound=schema.Settings)
-Config = str | Path | None
-Callbacks = Sequence[Callable[[Mapping[str, float]], object]]
-
-_NAMED_BY_COMMANDS = ("ppo", "grpo", "rloo")
+    from rlhf.runs.result import Result
 
 
-def _checked(kind: type[S], config: Config, settings: dict[str, Any], **defaults: Any) -> S:
-    return validate(kind, overridden(kind, defaults | (read_config(config) if config else {}), settings))
-
-
-def _perform(stage: "Stage[Any]") -> "Result":
-    from rlhf.commands.stage import perform
-
-    return perform(stage)
-
-
-def run(config: Config = None, *, callbacks: Callbacks = (), **settings: Any) -> "Result":
+def run(config: Config = None, *, callbacks: Callbacks = (), **settings: Unpack[keywords.Run]) -> Result:
     """Chain the stages of a recipe. A stage's own settings go in a dict: `rl={"steps": 10}`."""
-    out, stages = plan(read_config(config) if config else {}, settings)
-    from rlhf.commands.chain import run_chain
-
-    return run_chain(out, stages, callbacks)
+    return call("run", config, settings, callbacks)
 
 
-def sft(config: Config = None, *, callbacks: Callbacks = (), **settings: Any) -> "Result":
+def sft(config: Config = None, *, callbacks: Callbacks = (), **settings: Unpack[keywords.SFT]) -> Result:
     """Fine-tune a model on demonstrations."""
-    checked = _checked(schema.SFTSettings, config, settings)
-    from rlhf.commands.supervised import SFT
-
-    return _perform(SFT(checked, callbacks))
+    return call("sft", config, settings, callbacks)
 
 
-def reward(config: Config = None, *, callbacks: Callbacks = (), **settings: Any) -> "Result":
+def reward(config: Config = None, *, callbacks: Callbacks = (), **settings: Unpack[keywords.Reward]) -> Result:
     """Train a reward model on preferences."""
-    checked = _checked(schema.RewardSettings, config, settings)
-    from rlhf.commands.supervised import RewardTraining
-
-    return _perform(RewardTraining(checked, callbacks))
+    return call("reward", config, settings, callbacks)
 
 
-def dpo(config: Config = None, *, callbacks: Callbacks = (), **settings: Any) -> "Result":
+def dpo(config: Config = None, *, callbacks: Callbacks = (), **settings: Unpack[keywords.DPO]) -> Result:
     """Train a model on preferences directly."""
-    checked = _checked(schema.DPOSettings, config, settings)
-    from rlhf.commands.supervised import DPO
-
-    return _perform(DPO(checked, callbacks))
+    return call("dpo", config, settings, callbacks)
 
 
-def online(config: Config = None, *, callbacks: Callbacks = (), **settings: Any) -> "Online":
-    """An RL run to step by hand: `with online(...) as job`, then `job.step()`, and `job.run()` to finish."""
-    return _online(None, config, callbacks, settings)
-
-
-def _online(command: str | None, config: Config, callbacks: Callbacks, settings: dict[str, Any]) -> "Online":
-    checked = _checked(schema.OnlineSettings, config, settings, algorithm=command or "grpo")
-    if command and checked.algorithm in _NAMED_BY_COMMANDS and checked.algorithm != command:
-        raise UserError(f"the command is {command}, but the setting algorithm is {checked.algorithm}")
-    from rlhf.commands.online import Online
-
-    return Online(checked, callbacks)
-
-
-def ppo(config: Config = None, *, callbacks: Callbacks = (), **settings: Any) -> "Result":
+def ppo(config: Config = None, *, callbacks: Callbacks = (), **settings: Unpack[keywords.Online]) -> Result:
     """Train against a reward with PPO."""
-    return _perform(_online("ppo", config, callbacks, settings))
+    return call("ppo", config, settings, callbacks)
 
 
-def grpo(config: Config = None, *, callbacks: Callbacks = (), **settings: Any) -> "Result":
+def grpo(config: Config = None, *, callbacks: Callbacks = (), **settings: Unpack[keywords.Online]) -> Result:
     """Train against a reward with GRPO, or with the variant named by `algorithm`."""
-    return _perform(_online("grpo", config, callbacks, settings))
+    return call("grpo", config, settings, callbacks)
 
 
-def rloo(config: Config = None, *, callbacks: Callbacks = (), **settings: Any) -> "Result":
+def rloo(config: Config = None, *, callbacks: Callbacks = (), **settings: Unpack[keywords.Online]) -> Result:
     """Train against a reward with RLOO."""
-    return _perform(_online("rloo", config, callbacks, settings))
+    return call("rloo", config, settings, callbacks)
 
 
-def evaluate(config: Config = None, **settings: Any) -> "Result":
+def online(config: Config = None, *, callbacks: Callbacks = (), **settings: Unpack[keywords.Online]) -> Job:
+    """An RL run to step by hand: `with online(...) as job`, then `job.step()`, and `job.run()` to finish."""
+    return by_hand(config, settings, callbacks)
+
+
+def sample(config: Config = None, **settings: Unpack[keywords.Sample]) -> Result:
+    """Write completions for some prompts, with their scores if there is a reward."""
+    return call("sample", config, settings)
+
+
+def evaluate(config: Config = None, **settings: Unpack[keywords.Eval]) -> Result:
     """Compare models with their reference, and write the report."""
-    checked = _checked(schema.EvalSettings, config, settings)
-    from rlhf.commands.evaluate import Evaluation
-
-    return _perform(Evaluation(checked))
+    return call("eval", config, settings)
 
 
-def pairs(config: Config = None, **settings: Any) -> "Result":
-    """Sample a model and rank its replies with a reward, giving preference data."""
-    checked = _checked(schema.PairsSettings, config, settings)
-    from rlhf.commands.pairs import Pairs
-
-    return _perform(Pairs(checked))
+def pairs(config: Config = None, **settings: Unpack[keywords.Pairs]) -> Result:
+    """Sample a model and rank its completions with a reward, giving preference data."""
+    return call("pairs", config, settings)
 
 
-def score(config: Config = None, **settings: Any) -> "Result":
-    """Score the replies in a file."""
-    checked = _checked(schema.ScoreSettings, config, settings)
-    from rlhf.commands.score import Scoring
-
-    return _perform(Scoring(checked))
+def score(config: Config = None, **settings: Unpack[keywords.Score]) -> Result:
+    """Score the completions in a file."""
+    return call("score", config, settings)
 
 
-def inspect(config: Config = None, **settings: Any) -> "Inspection":
+def report(*runs: str | Path, out: str | Path | None = None) -> Path:
+    """Draw the curves of live or finished runs. Returns the HTML file."""
+    return call("report", None, {"runs": runs, "out": out})
+
+
+def export(run: str | Path, **settings: Unpack[keywords.Export]) -> Path:
+    """Write a model from a checkpoint of a run. Returns its folder."""
+    return call("export", None, {"run": run, **settings})
+
+
+def inspect(config: Config = None, **settings: Unpack[keywords.Inspect]) -> Inspection:
     """Show what training would see in a file."""
-    checked = _checked(schema.InspectSettings, config, settings)
-    from rlhf.commands import inspection
-
-    return inspection.inspect(checked)
+    return call("inspect", config, settings)
 
 
-def chat(config: Config = None, **settings: Any) -> None:
+def chat(config: Config = None, **settings: Unpack[keywords.Chat]) -> None:
     """Talk to a model in the terminal."""
-    checked = _checked(schema.ChatSettings, config, settings)
-    from rlhf.commands.chat import chat
-
-    chat(checked)
+    call("chat", config, settings)
 
 
-def sanity(config: Config = None, **settings: Any) -> None:
+def sanity(config: Config = None, **settings: Unpack[keywords.Sanity]) -> None:
     """Check the algorithms against exact answers. A miss raises `UserError`."""
-    checked = _checked(schema.SanitySettings, config, settings)
-    from rlhf.sanity_checks import run_checks
-
-    run_checks(checked)
+    call("sanity", config, settings)
 
 
-def recipe(config: Config = None, **settings: Any) -> Path:
+def recipe(config: Config = None, **settings: Unpack[keywords.Recipe]) -> Path:
     """Copy a shipped recipe and its data out for editing."""
-    checked = _checked(schema.RecipeSettings, config, settings)
-    copy = copy_recipe(checked.name, Path(checked.out))
-    print(f"Copied the recipe to {copy}")
-    return copy
+    return call("recipe", config, settings)

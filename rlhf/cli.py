@@ -14,31 +14,17 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from rlhf import api
-from rlhf.config import schema
-from rlhf.config.chain import SECTIONS, RunSettings
+from rlhf.commands.dispatch import call
+from rlhf.config.chain import SECTIONS
+from rlhf.config.commands import COMMANDS, Command
+from rlhf.config.common import LISTED_FIELDS
+from rlhf.config.fields import PATHS
+from rlhf.config.settings import defaults, sections
 from rlhf.errors import Interrupted, UserError
 from rlhf.printable import printable
 from rlhf.runtime import garbage
 
 _SECONDS_TO_EXIT = 20
-
-COMMANDS: dict[str, tuple[Callable[..., object], type[schema.Settings]]] = {
-    "run": (api.run, RunSettings),
-    "sft": (api.sft, schema.SFTSettings),
-    "reward": (api.reward, schema.RewardSettings),
-    "ppo": (api.ppo, schema.OnlineSettings),
-    "grpo": (api.grpo, schema.OnlineSettings),
-    "rloo": (api.rloo, schema.OnlineSettings),
-    "dpo": (api.dpo, schema.DPOSettings),
-    "eval": (api.evaluate, schema.EvalSettings),
-    "inspect": (api.inspect, schema.InspectSettings),
-    "pairs": (api.pairs, schema.PairsSettings),
-    "score": (api.score, schema.ScoreSettings),
-    "chat": (api.chat, schema.ChatSettings),
-    "sanity": (api.sanity, schema.SanitySettings),
-    "recipe": (api.recipe, schema.RecipeSettings),
-}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -62,7 +48,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         command, values = parse(sys.argv[1:] if arguments is None else arguments)
         with garbage.postponed():
-            COMMANDS[command][0](**values)
+            call(command, values.pop("config", None), values)
         sys.stdout.flush()
     except UserError as error:
         message, status = f"error: {printable(str(error))}\n", 1
@@ -92,17 +78,16 @@ def parse(arguments: Sequence[str]) -> tuple[str, dict[str, Any]]:
     parser = _Parser(prog="rlhf", description="Align a small causal language model to preferences.")
     parser.add_argument("--version", action="version", version=version("rlhf"))
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, (call, settings) in COMMANDS.items():
-        summary = (call.__doc__ or "").split(".")[0].replace("`", "")
-        command = commands.add_parser(
+    for name, command in COMMANDS.items():
+        subparser = commands.add_parser(
             name,
-            help=summary,
-            description=settings.__doc__,
-            usage="%(prog)s [--config FILE] [flags]",
+            help=command.summary,
+            description=command.settings.__doc__,
+            usage=f"%(prog)s {(command.positional or '').upper() or '[--config FILE]'} [flags]",
             allow_abbrev=False,
         )
         if name in arguments[:1]:
-            _add_flags(command, name, settings)
+            _add_flags(subparser, command)
 
     given, unknown = parser.parse_known_args(arguments or ["--help"])
     values: dict[str, Any] = {}
@@ -116,41 +101,41 @@ def parse(arguments: Sequence[str]) -> tuple[str, dict[str, Any]]:
     return values.pop("command"), values
 
 
-def _add_flags(parser: argparse.ArgumentParser, command: str, settings: type[schema.Settings]) -> None:
-    parser.add_argument(
-        "--config",
-        metavar="FILE",
-        default=argparse.SUPPRESS,
-        help="A YAML file or a shipped recipe's name. Flags override it.",
-    )
-    defaults = settings.implied({"algorithm": command})
-    for name, field in sorted(settings.model_fields.items(), key=lambda item: not item[1].is_required()):
-        if command == "run" and name in SECTIONS:
-            for inner, inner_field in SECTIONS[name].model_fields.items():
-                _add_flag(parser, f"{name}.{inner}", inner_field, argparse.SUPPRESS)
-        elif command == "recipe" and name == "name":
-            parser.add_argument("name", nargs="?", default=argparse.SUPPRESS, help=field.description)
-        else:
-            default = None if command == "run" or field.is_required() else defaults.get(name, field.default)
-            note = f" [{command if name == 'algorithm' else default}]" if default or default == 0 else ""
-            _add_flag(parser, field.alias or name, field, f"{field.description}{note}".replace("%", "%%"))
+def _add_flags(parser: argparse.ArgumentParser, command: Command) -> None:
+    fields, usual = command.settings.model_fields, defaults(command.settings, {"algorithm": command.algorithm})
+    usual |= {"algorithm": command.algorithm}
+    about = "A YAML file or a shipped recipe's name. Flags override it."
+    parser.add_argument("--config", metavar="FILE", default=argparse.SUPPRESS, help=about)
+    for title, names in sections(command.settings).items():
+        group = parser.add_argument_group(title)
+        for name in names:
+            field = fields[name]
+            if command.name == "run" and name in SECTIONS:
+                for inner, inner_field in SECTIONS[name].model_fields.items():
+                    _add_flag(group, f"{name}.{inner}", inner_field, argparse.SUPPRESS)
+            elif name == command.positional:
+                count = "*" if get_origin(field.annotation) is list else "?"
+                group.add_argument(name, nargs=count, default=argparse.SUPPRESS, help=field.description)
+            else:
+                default = None if command.name == "run" or field.is_required() else usual[name]
+                about = f"{field.description}{f' [{default}]' if default or default == 0 else ''}".replace("%", "%%")
+                _add_flag(group, field.alias or name, field, argparse.SUPPRESS if name in command.hidden else about)
 
 
-def _add_flag(parser: argparse.ArgumentParser, name: str, field: FieldInfo, description: str) -> None:
+def _add_flag(group: Any, name: str, field: FieldInfo, description: str) -> None:
     kind = field.annotation
     options: dict[str, Any] = {"dest": name, "default": argparse.SUPPRESS, "help": description}
     flag = f"--{name.replace('_', '-')}"
     if kind is bool:
-        parser.add_argument(flag, action=argparse.BooleanOptionalAction, **options)
+        group.add_argument(flag, action=argparse.BooleanOptionalAction, **options)
         return
     if get_origin(kind) in (list, dict):
         options |= {"nargs": "+", "action": "extend"}
     elif type(None) in get_args(kind):
         options["type"] = lambda text: None if text == "none" else text
-    if name.rpartition(".")[2] in ("sft_data", "text", "judge"):
-        options["action"] = _Once
+        options |= {"action": _Once} if any(mark in field.metadata for mark in PATHS) else {}
     metavar = "|".join(get_args(kind)) if get_origin(kind) is Literal else name.rsplit("_", 1)[-1].upper()
-    parser.add_argument(flag, metavar=metavar, **options)
+    group.add_argument(flag, metavar="CHECKPOINT" if name == "from" else metavar, **options)
 
 
 def _mapping(flag: str, items: list[str]) -> dict[str, str]:
@@ -159,7 +144,7 @@ def _mapping(flag: str, items: list[str]) -> dict[str, str]:
     values: dict[str, list[str]] = {}
     for name, value in (item.split("=", 1) for item in items):
         values.setdefault(name, []).append(value)
-    if repeated := [name for name, each in values.items() if len(each) > 1 and name not in schema.LISTED_FIELDS]:
+    if repeated := [name for name, each in values.items() if len(each) > 1 and name not in LISTED_FIELDS]:
         raise UserError(f"{flag}, and {repeated[0]} is given twice")
     return {name: "|".join(each) for name, each in values.items()}
 

@@ -11,3 +11,7 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, message: str, signal: int) -> None:
         super().__init__(message)
         self.signal = signal
+
+
+class StopTraining(Exception):
+    """Raised by a callback, it makes this step the run's last. The model is exported as usual."""

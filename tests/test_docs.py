@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from rlhf.cli import COMMANDS, main, parse
+from rlhf.cli import main, parse
 from rlhf.config.chain import plan
+from rlhf.config.commands import COMMANDS
 from rlhf.config.files import read_config
 from rlhf.config.validation import overridden, validate
 
@@ -52,7 +53,7 @@ def test_commands_have_valid_settings_and_links_lead_somewhere(page, monkeypatch
     for line in commands(page):
         command, flags = parse(shlex.split(line, comments=True))
         file = read_config(flags.pop("config")) if "config" in flags else {}
-        kind = COMMANDS[command][1]
+        kind = COMMANDS[command].settings
         named = {"algorithm": command} if command in ("ppo", "rloo") else {}
         assert plan(file, flags) if command == "run" else validate(kind, overridden(kind, named | file, flags))
     for target in re.findall(r"\]\((?!http)([^)#]+)", PAGES[page].read_text(encoding="utf-8")):
@@ -62,3 +63,4 @@ def test_commands_have_valid_settings_and_links_lead_somewhere(page, monkeypatch
 def test_the_settings_page_is_current():
     generator = runpy.run_path(str(ROOT / "docs" / "make_settings.py"))
     assert generator["page"]() == generator["PAGE"].read_text(encoding="utf-8")
+    assert generator["keywords"]() == generator["KEYWORDS"].read_text(encoding="utf-8")

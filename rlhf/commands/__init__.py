@@ -1,1 +1,1 @@
-"""The wiring: each stage turns its settings into data, models, a loop and a folder of results."""
+"""A function for each command, from settings to objects to a loop to a folder, and the parts that they share."""

@@ -9,22 +9,22 @@ from pathlib import Path
 from typing import Any
 
 from rlhf import data
-from rlhf.commands.evaluate import Evaluation
-from rlhf.commands.identity import as_list, changes, check_adapters, identity
-from rlhf.commands.online import Online
-from rlhf.commands.pairs import Pairs
-from rlhf.commands.stage import Result, Stage, load_rewards, perform, start, what_was_exported
-from rlhf.commands.supervised import SFT, RewardTraining
-from rlhf.commands.templating import text_options
-from rlhf.commands.training import Callback, TrainingStage
+from rlhf.commands.models import text_options
+from rlhf.commands.rewards import build_reward
 from rlhf.config.chain import as_config
+from rlhf.config.commands import JOBS
+from rlhf.config.fields import Mark, as_list, marked
+from rlhf.config.schema import STAGES
 from rlhf.errors import UserError
 from rlhf.models import Compute
 from rlhf.models.loading import load_config, load_text_side
+from rlhf.runs.identity import changes, check_adapters, identity, read_data
+from rlhf.runs.result import Result, what_was_exported
+from rlhf.runs.run import Callback, Run, extent, start
 from rlhf.runtime.folder import Record, RunFolder, read_run
+from rlhf.runtime.host import borrowed
 from rlhf.runtime.storage import writing
 
-_STAGES: dict[str, Any] = {"sft": SFT, "pairs": Pairs, "reward": RewardTraining, "rl": Online, "eval": Evaluation}
 _COPIED = {"rl": ("model", "metrics.jsonl", "prompts_seen.json"), "eval": ("report.json", "report.html")}
 
 
@@ -45,22 +45,14 @@ def run_chain(out: Path, stages: Mapping[str, Any], callbacks: Sequence[Callback
             folder.lock()
             folder.begin(config)
 
-    def refuse_to_undermine(stage: Stage[Any]) -> None:
-        names = list(stages)
-        later = names[names.index(stage.out.name) + 1 : -1]
-        if stage.finished and not stage.is_done and any((out / name / "run.json").exists() for name in later):
-            raise UserError(
-                f"later stages in {out} were built on the finished {stage.out.name} stage, so it cannot change: "
-                "use --rl.steps for more RL, or choose another --out"
-            )
-
     try:
-        cluster.on_main(begin)
-        for name, settings in stages.items():
-            kind = _STAGES[name]
-            stage = kind(settings, callbacks) if issubclass(kind, TrainingStage) else kind(settings)
-            stage.chained = True
-            summary[name] = perform(stage, refuse_to_undermine).summary
+        with terminal.heartbeat("run"):
+            cluster.on_main(begin)
+        for at, (name, settings) in enumerate(stages.items()):
+            with borrowed(settings.seed), Run(JOBS[name], settings, callbacks, chained=True) as run:
+                if run.finished and not run.is_done:
+                    _refuse_to_undermine(out, name, later=[*stages][at + 1 : -1])
+                summary[name] = run.complete(run.command.load()).summary
         for notice in cluster.on_main(lambda: _copy_results(folder, config, summary)):
             terminal.say(f"run: {notice}")
     finally:
@@ -68,6 +60,14 @@ def run_chain(out: Path, stages: Mapping[str, Any], callbacks: Sequence[Callback
     exported = what_was_exported(summary["rl"]) and f"RL {what_was_exported(summary['rl'])}"
     terminal.say(f"Done: {exported}the model is in {out / 'model'} and the report is {out / 'report.html'}")
     return Result(out, summary)
+
+
+def _refuse_to_undermine(out: Path, name: str, later: Sequence[str]) -> None:
+    if any((out / each / "run.json").exists() for each in later):
+        raise UserError(
+            f"later stages in {out} were built on the finished {name} stage, so it cannot change: "
+            "use --rl.steps for more RL, or choose another --out"
+        )
 
 
 def _other_command(stored: Record) -> list[str]:
@@ -96,21 +96,20 @@ def _copy_results(folder: RunFolder, config: Mapping[str, Any], summary: Mapping
     return notices + folder.finish({}, summary)
 
 
-def _is_made_here(out: Path, place: str) -> bool:
-    return any(Path(place).absolute().is_relative_to(out / stage) for stage in _STAGES)
+def _is_made_here(out: Path, place: Any) -> bool:
+    return isinstance(place, str) and any(Path(place).absolute().is_relative_to(out / stage) for stage in STAGES)
 
 
 def _check_folder(name: str, settings: Any, out: Path) -> bool:
     """Refuses a folder with another job in it, before any stage runs. Returns whether the stage has finished."""
-    kind, stored = _STAGES[name], read_run(out / name)
-    known = {}
+    stored, known = read_run(out / name), {}
     if stored:
         made_here = any(_is_made_here(out, source) for source in settings.data)
-        rows = None if made_here else data.load(settings.data, columns=settings.columns, split=settings.split)
-        known = identity(kind.COMMAND, settings, rows, partial(_is_made_here, out))
-    folder = RunFolder(out / name, known, kind.OUTPUTS, partial(changes, settings, known))
+        rows = None if made_here else read_data(settings)
+        known = identity(name, settings, rows, partial(_is_made_here, out))
+    folder = RunFolder(out / name, known, JOBS[name].outputs, partial(changes, settings, known))
     folder.read(replace=name == "eval")
-    finished = folder.holds({key: value for key, value in settings if key in ("steps", "epochs")})
+    finished = folder.holds(extent(settings))
     if stored and stored.finished and name == "eval" and not stored.chained and not (out / "rl" / "model").exists():
         raise UserError(f"{out / name} holds another job, so choose another --out")
     if not finished:
@@ -122,13 +121,13 @@ def _check_inputs(name: str, settings: Any, out: Path, compute: Compute, *, load
     """A later stage's missing file, column, label or model should not come to light after hours of earlier ones."""
 
     def given(key: str) -> list[Any]:
-        return [
-            spec for spec in as_list(getattr(settings, key, None)) if callable(spec) or not _is_made_here(out, spec)
-        ]
+        return [spec for spec in as_list(getattr(settings, key, None)) if not _is_made_here(out, spec)]
 
-    check_adapters({key: given(key) for key in ("model", "reference", "reward", "judge")})
+    check_adapters({key: given(key) for key in marked(settings, Mark.MODEL)})
     for source in (*given("sft_data"), *given("text")):
         data.load(source).demonstrations()
+    if given("eval_data"):
+        read_data(settings, "eval_data")
     for model in (*given("model"), *given("reference")) if name != "reward" else ():
         options = text_options(settings, model, compute) if model in as_list(settings.model) else {}
         context = load_text_side(model, compute, **options)[1]
@@ -140,4 +139,4 @@ def _check_inputs(name: str, settings: Any, out: Path, compute: Compute, *, load
         {"sft": rows.demonstrations, "reward": rows.comparisons}.get(name, rows.prompts)()
         for role in ("reward", "judge"):
             if load and given(role):  # the first stage is about to load its own
-                load_rewards(settings.model_copy(update={role: given(role), "reward_weight": []}), role, rows, compute)
+                build_reward(settings.model_copy(update={role: given(role), "reward_weight": []}), role, rows, compute)

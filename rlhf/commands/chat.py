@@ -3,13 +3,13 @@
 import sys
 from itertools import count
 
-from rlhf.commands.stage import start
-from rlhf.commands.templating import text_options
+from rlhf.commands.models import text_options
 from rlhf.config.schema import ChatSettings
 from rlhf.data import Content, Message, Prompt
 from rlhf.generation import Sampler
 from rlhf.models import Policy
 from rlhf.models.loading import check_same_vocabulary
+from rlhf.runs.run import start
 
 
 def chat(settings: ChatSettings) -> None:
@@ -24,7 +24,7 @@ def chat(settings: ChatSettings) -> None:
     samplers = {role: Sampler(model) for role, model in models.items()}
     converses = renderer.is_chat or settings.system is not None
     opening: list[Message] = [{"role": "system", "content": settings.system}] if settings.system else []
-    turns, sampling = opening, settings.model_dump(include={"max_new_tokens", "temperature"})
+    turns, sampling = opening, settings.model_dump(include={"max_new_tokens", "temperature", "stop"})
     if sys.stdin.isatty():
         hint = "Say something. An empty line starts afresh" if converses else "Type a text for the model to continue"
         terminal.say(f"{hint}, and Ctrl-D ends.")

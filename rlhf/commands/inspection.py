@@ -11,12 +11,10 @@ def inspect(settings: InspectSettings) -> data.Inspection:
     rows = data.load(settings.data, columns=settings.columns, split=settings.split)
     renderer, longest = None, 0
     if settings.model:
-        from rlhf.commands.templating import text_options
+        from rlhf.commands.models import text_options
         from rlhf.models import Compute
         from rlhf.models.loading import load_text_side
-        from rlhf.runtime.process import quiet_libraries
 
-        quiet_libraries()
         compute = Compute(trust_remote_code=settings.trust_remote_code)
         renderer, context = load_text_side(settings.model, compute, **text_options(settings, settings.model, compute))
         longest = settings.longest_prompt(context, settings.max_new_tokens if rows.kind == "prompts" else 0)

@@ -4,50 +4,20 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pydantic import create_model
-
+from rlhf.config.commands import JOBS
 from rlhf.config.paths import locations
-from rlhf.config.schema import (
-    EvalSettings,
-    OnlineSettings,
-    PairsSettings,
-    RewardSettings,
-    Settings,
-    SFTSettings,
-)
-from rlhf.config.validation import overridden, plain, validate
+from rlhf.config.rollout import Sampling
+from rlhf.config.schema import EVERY_STAGE, POLICY_STAGES, RL_ONLY, STAGES, RunSettings
+from rlhf.config.settings import Settings
+from rlhf.config.validation import overridden, plain, plain_value, validate
 from rlhf.errors import UserError
 
-SECTIONS: dict[str, type[Settings]] = {
-    "sft": SFTSettings,
-    "pairs": PairsSettings,
-    "reward": RewardSettings,
-    "rl": OnlineSettings,
-    "eval": EvalSettings,
-}
-EVERY_STAGE = [
-    *("seed", "steps", "learning_rate", "lora_rank", "held_out", "max_length", "max_new_tokens", "temperature"),
-    *("precision", "micro_batch_tokens", "activation_checkpointing", "save_every", "trackers", "trust_remote_code"),
-    *("speedups", "kv_cache_tokens", "save_minutes", "reward_timeout"),
-]
-RL_ONLY = ["algorithm", "prompts_per_step", "samples_per_prompt", "kl_coef", "kl_budget"]
-_POLICY_ONLY = ["chat_template_kwargs"]  # a reward model may have another template, and the report takes RL's
-_TOP_LEVEL = ["model", "out", *EVERY_STAGE, *_POLICY_ONLY, *RL_ONLY]
+SECTIONS = {name: JOBS[name].settings for name in STAGES}
 _FROM_RL = [  # the report takes each group from RL, unless it sets the group's first
-    *(["max_new_tokens"], ["temperature"], ["max_length"], ["reward_timeout"], ["data", "split", "columns"]),
+    *([name] for group in (Sampling,) for name in group.model_fields),
+    *(["max_length"], ["reward_timeout"], ["data", "split", "columns"]),
     *(["reward", "reward_weight", "reward_label"], ["judge", "judge_label"]),
 ]
-
-_online = OnlineSettings.model_fields
-_fields: dict[str, Any] = {name: (_online[name].annotation, _online[name]) for name in _TOP_LEVEL}
-_fields |= dict.fromkeys(SECTIONS, (dict[str, Any] | None, None))
-RunSettings = create_model(
-    "RunSettings",
-    __base__=Settings,
-    __doc__="Chain the stages of a recipe: SFT, reward model, RL and report. "
-    "A flag such as --rl.steps sets one stage's setting.",
-    **_fields,
-)
 
 
 def plan(file: dict[str, Any], flags: dict[str, Any]) -> tuple[Path, dict[str, Any]]:
@@ -63,7 +33,7 @@ def plan(file: dict[str, Any], flags: dict[str, Any]) -> tuple[Path, dict[str, A
 
     def add(name: str, **wiring: Any) -> Any:
         names = (
-            EVERY_STAGE + (RL_ONLY if name == "rl" else []) + (_POLICY_ONLY if name in ("sft", "pairs", "rl") else [])
+            EVERY_STAGE + (RL_ONLY if name == "rl" else []) + (POLICY_STAGES if name in ("sft", "pairs", "rl") else [])
         )
         shared = [key for key in names if key in SECTIONS[name].model_fields]
         layers = [{key: each[key] for key in shared if key in each} | (each.get(name) or {}) for each in (file, flags)]
@@ -88,11 +58,16 @@ def plan(file: dict[str, Any], flags: dict[str, Any]) -> tuple[Path, dict[str, A
     file = {name: value for name, value in file.items() if [name] not in _FROM_RL}
     own = (file.get("eval") or {}) | (flags.get("eval") or {})
     inherited = [name for group in _FROM_RL if group[0] not in own for name in group]
-    add("eval", model=out / "rl" / "model", reference=rl.model, **{name: getattr(rl, name) for name in inherited})
+    add("eval", model=out / "rl" / "model", reference=rl.model, **{name: _of_rl(rl)[name] for name in inherited})
     for name in reversed(SECTIONS):
         if name not in ("rl", "eval") and not any(reads(each, out / name) for each in stages.values()):
             stages.pop(name, None)
     return out, stages
+
+
+def _of_rl(rl: Any) -> dict[str, Any]:
+    """RL's settings as the report takes them: it reads the held-out data, if that is apart."""
+    return dict(rl) | ({"data": [rl.eval_data], "split": rl.eval_split} if rl.eval_data else {})
 
 
 def reads(settings: Settings, folder: Path) -> bool:
@@ -113,8 +88,8 @@ def as_config(out: Path, stages: Mapping[str, Any]) -> dict[str, Any]:
         "eval": {"model": [str(out / "rl" / "model")], "reference": rl["model"]},
     }
     for group in _FROM_RL:
-        if getattr(stages["eval"], group[0]) == getattr(stages["rl"], group[0]):
-            wiring["eval"] |= {name: rl.get(name) for name in group}
+        if getattr(stages["eval"], group[0]) == _of_rl(stages["rl"])[group[0]]:
+            wiring["eval"] |= {name: plain_value(_of_rl(stages["rl"])[name]) for name in group}
     sections = {
         name: {key: value for key, value in plain(each).items() if value != wiring[name].get(key, ...) and key != "out"}
         for name, each in stages.items()

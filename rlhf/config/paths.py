@@ -5,7 +5,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-_LOCATIONS = {"model", "reference", "data", "sft_data", "text", "reward", "judge", "chat_template"}
+from rlhf.config.commands import COMMANDS
+from rlhf.config.fields import PATHS, Mark, marked
+from rlhf.config.schema import STAGES
+
+MODELS = {name for command in COMMANDS.values() for name in marked(command.settings, Mark.MODEL)}
+_LOCATIONS = {
+    spelling
+    for command in COMMANDS.values()
+    for name in marked(command.settings, *PATHS)
+    for spelling in (name, command.settings.model_fields[name].alias)
+}
 
 
 def map_locations(values: dict[str, Any], change: Callable[[str], str]) -> dict[str, Any]:
@@ -13,8 +23,8 @@ def map_locations(values: dict[str, Any], change: Callable[[str], str]) -> dict[
 
     def visit(name: str, value: Any) -> Any:
         if isinstance(value, dict):
-            return value if name in ("columns", "chat_template_kwargs") else map_locations(value, change)
-        if isinstance(value, list | tuple):
+            return map_locations(value, change) if name in STAGES else value
+        if isinstance(value, list | tuple) and not (value and isinstance(value[0], dict)):  # or it holds rows
             return [visit(name, item) for item in value]
         if name not in _LOCATIONS or not isinstance(value, str | Path):
             return value

@@ -15,12 +15,21 @@ from filelock import FileLock, Timeout
 
 from rlhf.errors import UserError
 from rlhf.runtime import migrations
-from rlhf.runtime.checkpoints import saved_checkpoints
 from rlhf.runtime.ownership import Ledger, files_under, first_line, log_stamp
 from rlhf.runtime.signals import held
-from rlhf.runtime.storage import FORMAT, digest, flush, json_line, read_record, remove, write_text, writing
+from rlhf.runtime.storage import (
+    FORMAT,
+    digest,
+    flush,
+    json_line,
+    read_record,
+    remove,
+    saved_checkpoints,
+    write_text,
+    writing,
+)
 
-LOGS = ("metrics.jsonl", "samples.jsonl")
+LOGS = ("metrics.jsonl", "samples.jsonl", "completions.jsonl")  # these grow as a job runs
 Identity = dict[str, Any]
 
 
@@ -81,7 +90,8 @@ class RunFolder:
             raise UserError(f"{self.path} holds checkpoints without their run.json: choose another --out")
         self.record = stored or Record(self._identity)
         if stored and (changes := self._changes(stored)):
-            if (stored.finished is not None or saved) and not (replace and stored.chained):
+            has_work = stored.finished is not None or saved or self._outputs[0] in self.log_sizes()
+            if has_work and not (replace and stored.chained):
                 listed = "".join(f"\n  {change}" for change in changes)
                 raise UserError(f"{self.path} holds another job, so choose another --out or undo:{listed}")
             self.record = Record(self._identity, files=stored.files)
@@ -178,7 +188,8 @@ class RunFolder:
                     file.write("".join(lines))
 
     def log_sizes(self) -> dict[str, int]:
-        return {name: (self.path / name).stat().st_size for name in LOGS if (self.path / name).exists()}
+        logs = (self.path / name for name in LOGS if name in self._outputs)
+        return {log.name: log.stat().st_size for log in logs if log.exists()}
 
     def rewind_logs(self, sizes: Mapping[str, int], same_run: bool) -> None:
         """Drops the lines written after a checkpoint, since their steps are about to run again.
@@ -197,6 +208,13 @@ class RunFolder:
                     os.truncate(self.path / name, min(size, sizes[name]))
                 else:
                     (self.path / self.ledger.place_for(name)).unlink()
+
+    def replace_result(self, sizes: Mapping[str, int]) -> None:
+        """For a job whose result is a log. That is cut to its size, so the result that it was is gone."""
+        if self.record.finished:
+            self.record.finished = None
+            self.save_record()
+        self.rewind_logs(sizes, same_run=False)
 
     def _let_grow(self, name: str, line: bytes) -> None:
         path = self.path / self.ledger.place_for(name)

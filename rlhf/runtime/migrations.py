@@ -6,8 +6,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from rlhf.runtime.storage import digest
 
 RENAMED_SETTINGS: dict[str, str] = {}
@@ -39,7 +37,16 @@ _CARD = re.compile(
 )
 
 
-def named_tensors(tensors: Mapping[str, Tensor], names: Sequence[str]) -> dict[str, Tensor]:
+def checkpoint_state(stored: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
+    """A checkpoint as the state_dict of this release. `names` are those of the trainable parameters."""
+    state = {**stored, **stored.get("loop", {}), **stored.get("extra", {})}
+    if state["format"] > 1:
+        return state
+    tensors = {key: state.pop(key) for key in list(state) if "." in key}
+    return {"unconcluded": None} | state | named_tensors(tensors, names)
+
+
+def named_tensors(tensors: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
     """A checkpoint's tensors of format 1, under their keys of format 2.
 
     Format 1 numbered the trainable parameters: the policy's and then the critic's, each in the order in which

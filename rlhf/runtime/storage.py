@@ -44,6 +44,14 @@ def replacing(path: Path) -> Iterator[Path]:
         remove(partial)
 
 
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Yields a scratch folder, which then takes the place of a missing or empty one."""
+    with replacing(path) as partial:
+        partial.mkdir()
+        yield partial
+
+
 def flush(file: Path) -> None:
     with file.open("rb+") as handle:
         os.fsync(handle.fileno())
@@ -90,3 +98,21 @@ def read_record(path: Path) -> dict[str, Any]:
     if version not in range(1, FORMAT + 1):
         raise UserError(f"{path} has format {version}, and this release reads formats 1 to {FORMAT}: upgrade rlhf")
     return record
+
+
+def checkpoint_name(step: int) -> str:
+    return f"step-{step:08d}"
+
+
+def saved_checkpoints(folder: Path) -> list[Path]:
+    """Oldest first. A checkpoint gets its name only once it is whole."""
+    return sorted(folder.glob("step-" + "[0-9]" * 8))
+
+
+def read_lines(path: Path, size: int | None = None) -> Iterator[dict[str, Any]]:
+    """The records in a log's first `size` bytes, up to a line that a kill left unfinished."""
+    with path.open("rb") as file:
+        for line in file:
+            if not line.endswith(b"\n") or (size is not None and file.tell() > size):
+                return
+            yield json.loads(line)

@@ -7,6 +7,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from rlhf.runtime.checkpoints import State
 from rlhf.runtime.signals import held
 from rlhf.train.update import Updater
 
@@ -22,9 +23,9 @@ class Loop(Protocol):
 
     def step(self) -> dict[str, float]: ...
 
-    def counters(self) -> dict[str, float]: ...
+    def state_dict(self) -> State: ...
 
-    def restore(self, steps_done: int, counters: dict[str, float]) -> None: ...
+    def load_state_dict(self, state: State) -> None: ...
 
 
 @dataclass
@@ -42,7 +43,7 @@ class AtomicSteps:
         copy. If that copy would be too large, or there is just one update, the signal waits for the step's end.
         """
         loop, updater, cluster = self.loop, self.loop.updater, self.loop.updater.cluster
-        done, counters, applied, skipped = loop.steps_done, loop.counters(), updater.applied, updater.skipped
+        before, applied = loop.state_dict(), updater.applied
         copy: dict[str, Tensor] = {}
 
         def before_update() -> None:
@@ -64,11 +65,8 @@ class AtomicSteps:
                 self.is_whole = True
             except BaseException:
                 with held():
-                    if copy:
-                        updater.restore(copy)
+                    loop.load_state_dict(before | copy)
                     self.is_whole = bool(copy) or updater.applied == applied
-                    updater.skipped = skipped
-                    loop.restore(done, counters)
                 raise
             finally:
                 updater.before_update = lambda: None

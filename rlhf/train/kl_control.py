@@ -1,6 +1,7 @@
 """The KL coefficient: fixed, or steered so that the policy settles at a budget."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -55,3 +56,9 @@ class KLControl:
         change = _PROPORTIONAL * (min(error, 0) - min(self.error, 0))
         change += min(_MOST_INTEGRAL_A_STEP, _INTEGRAL / self.steps) * error
         return replace(self, coef=self.coef * math.exp(change), ramp=ramp, error=error)
+
+    def state_dict(self) -> dict[str, float]:
+        return {"kl_coef": self.coef, "kl_ramp": self.ramp, "kl_error": self.error}
+
+    def with_state(self, state: Mapping[str, float]) -> Self:
+        return replace(self, coef=state["kl_coef"], ramp=state["kl_ramp"], error=state["kl_error"])

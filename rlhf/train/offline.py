@@ -75,6 +75,11 @@ class PairwiseLoss:
         return [part for half in divide(items[0], -(-pairs // 2)) for part in self._fitting([half])]
 
 
+def divided(items: Sequence[EncodedComparison], most_pairs: int) -> list[EncodedComparison]:
+    """So that no comparison overfills a batch."""
+    return [part for item in items for part in divide(item, most_pairs)]
+
+
 def divide(item: EncodedComparison, most_pairs: int) -> list[EncodedComparison]:
     """Comparisons of at most `most_pairs` pairs, each with only the answers that its pairs name."""
     if len(item.comparison.pairs) <= most_pairs:

@@ -15,6 +15,7 @@ from rlhf.algorithms import Algorithm
 from rlhf.core import masked
 from rlhf.core.losses import k3, loss_weights
 from rlhf.errors import UserError
+from rlhf.runtime.checkpoints import State
 from rlhf.train.credit import Credit, assign_credit, episode_scores, score_spread
 from rlhf.train.experience import Agent, Batch, Decisions, Experience, Source, Trace
 from rlhf.train.kl_control import KLControl
@@ -49,6 +50,11 @@ class OnlineLoop(Generic[Trace]):
     @property
     def updates_a_step(self) -> int:
         return self.algorithm.update_epochs * self.algorithm.minibatches
+
+    @property
+    def most_draws(self) -> int:
+        """In a step."""
+        return _MOST_DRAWS if self.algorithm.dynamic_sampling else 1
 
     def step(self) -> dict[str, float]:
         episodes, draws, metrics = self._collect()
@@ -168,13 +174,13 @@ class OnlineLoop(Generic[Trace]):
             )
         yield from self.extra_terms(self.steps_done)
 
-    def counters(self) -> dict[str, float]:
-        """With the updater's tensors, all that a resume needs: every random choice is a function of these."""
-        return {"draws": self.draws, "kl_coef": self.kl.coef, "kl_ramp": self.kl.ramp, "kl_error": self.kl.error}
+    def state_dict(self) -> State:
+        """All that a resume needs: every random choice is a function of these."""
+        return {"step": self.steps_done, "draws": self.draws, **self.kl.state_dict(), **self.updater.state_dict()}
 
-    def restore(self, steps_done: int, counters: dict[str, float]) -> None:
-        self.steps_done, self.draws = steps_done, int(counters["draws"])
-        self.kl = replace(self.kl, coef=counters["kl_coef"], ramp=counters["kl_ramp"], error=counters["kl_error"])
+    def load_state_dict(self, state: State) -> None:
+        self.updater.load_state_dict(state)
+        self.steps_done, self.draws, self.kl = state["step"], int(state["draws"]), self.kl.with_state(state)
 
 
 def _note_logprobs(batch: Batch, rows: list[int], decisions: Decisions) -> None:

@@ -6,6 +6,7 @@ from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 
+from rlhf.runtime.checkpoints import State
 from rlhf.train.order import shuffled
 from rlhf.train.update import Term, Updater
 
@@ -51,11 +52,12 @@ class SupervisedLoop(Generic[Item]):
         self.steps_done += 1
         return metrics | {"epoch": self.steps_done / self.steps_per_epoch}
 
-    def counters(self) -> dict[str, float]:
-        return {}
+    def state_dict(self) -> State:
+        return {"step": self.steps_done, **self.updater.state_dict()}
 
-    def restore(self, steps_done: int, counters: dict[str, float]) -> None:
-        self.steps_done = steps_done
+    def load_state_dict(self, state: State) -> None:
+        self.updater.load_state_dict(state)
+        self.steps_done = state["step"]
 
 
 def steps_per_epoch(sizes: Sequence[int], batch_size: int) -> int:

@@ -10,9 +10,15 @@ from torch import Tensor, nn
 
 from rlhf.distributed.cluster import Cluster
 from rlhf.errors import UserError
+from rlhf.runtime.checkpoints import State
 
 _SKIPS_IN_A_ROW = 5
 _WARMUP_SHARE = 0.05
+_CURVES: dict[str, Callable[[float], float]] = {  # of the share of the steps that is left
+    "linear": lambda left: left,
+    "cosine": lambda left: (1 - math.cos(math.pi * left)) / 2,
+    "constant": lambda left: 1.0,
+}
 
 
 @dataclass(frozen=True)
@@ -47,20 +53,29 @@ class ParameterGroup:
     name: str
     parameters: Mapping[str, nn.Parameter]
     learning_rate: float
+    weight_decay: float = 0.0  # of matrices; biases and norms have none
 
 
 def constant(step: int) -> float:
     return 1.0
 
 
+def learning_rate_schedule(kind: str, steps: int, warmup: float | None = None) -> Callable[[int], float]:
+    """The learning rate's factor at each step from 0: up to 1 in a straight line, then along the `kind` of curve.
+
+    `warmup` counts steps, or below 1 is their share.
+    """
+    warmup = _WARMUP_SHARE * (kind != "constant") if warmup is None else warmup
+    rise, curve = int(warmup * steps if warmup < 1 else warmup), _CURVES[kind]
+    return lambda step: (step + 1) / (rise + 1) if step < rise else curve(max(steps - step, 0) / max(steps - rise, 1))
+
+
 def linear_decay(steps: int) -> Callable[[int], float]:
-    """The learning rate's factor at each step from 0: up to 1 in a straight line, then down toward 0."""
-    warmup = int(steps * _WARMUP_SHARE)
-    return lambda step: (step + 1) / (warmup + 1) if step < warmup else max(steps - step, 0) / (steps - warmup)
+    return learning_rate_schedule("linear", steps)
 
 
 class Updater:
-    """Adam on the sum of terms over micro-batches and processes."""
+    """AdamW on the sum of terms over micro-batches and processes."""
 
     def __init__(
         self,
@@ -75,7 +90,7 @@ class Updater:
         self.cluster = cluster or Cluster()
         self.named = {f"{group.name}.{name}": each for group in groups for name, each in group.parameters.items()}
         self.parameters = list(self.named.values())
-        self.optimizer = torch.optim.Adam([{"params": [*group.parameters.values()]} for group in groups], fused=True)
+        self.optimizer = torch.optim.AdamW([options for group in groups for options in _options(group)], fused=True)
         self.applied = self.skipped = self._skipped_in_a_row = 0
         self.before_update: Callable[[], None] = lambda: None
         self._allocate_state()
@@ -110,10 +125,11 @@ class Updater:
         norms = [nn.utils.get_total_norm(_gradients(group.parameters.values()), foreach=True) for group in self.groups]
         if math.isfinite(loss + float(sum(norms))):
             self.before_update()
-            for group, options, norm in zip(self.groups, self.optimizer.param_groups, norms, strict=True):
+            for group, norm in zip(self.groups, norms, strict=True):
                 if norm > self.max_grad_norm:
-                    nn.utils.clip_grads_with_norm_(options["params"], self.max_grad_norm, norm, foreach=True)
-                options["lr"] = group.learning_rate * self.schedule(step)
+                    nn.utils.clip_grads_with_norm_(group.parameters.values(), self.max_grad_norm, norm, foreach=True)
+            for options in self.optimizer.param_groups:
+                options["lr"] = options["peak_lr"] * self.schedule(step)
             self.optimizer.step()
             # The fused step does not mark the weights as changed, and the engine's copies rely on that mark.
             torch.autograd.graph.increment_version(self.parameters)
@@ -136,14 +152,32 @@ class Updater:
             for kind, value in {"weight": parameter, **self.optimizer.state[parameter]}.items()
         }
 
-    def restore(self, tensors: Mapping[str, Tensor]) -> None:
+    def state_dict(self) -> State:
+        return {"skipped": self.skipped, **self.tensors()}
+
+    def load_state_dict(self, state: State) -> None:
         """Adam's state may be absent, from a run that had skipped all its updates."""
         live = self.tensors()
-        for key in sorted({*tensors, *(f"weight/{name}" for name in self.named)}):
-            if key not in live or key not in tensors or live[key].shape != tensors[key].shape:
-                raise UserError(f"the checkpoint does not match the model: they differ in {key}")
-        for key, value in tensors.items():
-            live[key].copy_(value)
+        kinds = tuple({key.partition("/")[0] + "/" for key in live})
+        tensors = {key: value for key, value in state.items() if key.startswith(kinds)}
+        copy_tensors(tensors, live, [f"weight/{name}" for name in self.named])
+        self.skipped = state["skipped"]
+
+
+@torch.no_grad()
+def copy_tensors(stored: Mapping[str, Tensor], live: Mapping[str, Tensor], needed: Iterable[str]) -> None:
+    """Refuses a checkpoint that has other tensors than the `live` ones, or lacks one that is `needed`."""
+    for key in sorted({*stored, *needed}):
+        if key not in live or key not in stored or live[key].shape != stored[key].shape:
+            raise UserError(f"the checkpoint does not match the model: they differ in {key}")
+    for key, value in stored.items():
+        live[key].copy_(value)
+
+
+def _options(group: ParameterGroup) -> Iterator[dict[str, Any]]:
+    for decays in (True, False):
+        if parameters := [each for each in group.parameters.values() if (each.dim() > 1) == decays]:
+            yield {"params": parameters, "peak_lr": group.learning_rate, "weight_decay": group.weight_decay * decays}
 
 
 def _gradients(parameters: Iterable[nn.Parameter]) -> list[Tensor]:

@@ -13,8 +13,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import rlhf
-from rlhf.commands.lineage import read_lineage
 from rlhf.errors import UserError
+from rlhf.runs.lineage import read_lineage
 from rlhf.runtime.migrations import chosen_check, named_tensors
 from tests import tiny
 

@@ -8,7 +8,7 @@ import pytest
 
 import rlhf
 from rlhf import data
-from rlhf.commands.seen import hashes_seen, was_seen
+from rlhf.runs.seen import hashes_seen, was_seen
 from tests import tiny
 
 QUESTIONS = [f"Is {number} odd?" for number in range(40)]

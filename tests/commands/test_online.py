@@ -8,11 +8,11 @@ import torch
 import rlhf
 from rlhf import data
 from rlhf.algorithms import PRESETS
-from rlhf.commands.selection import Checked, Selection
 from rlhf.config.schema import OnlineSettings
 from rlhf.generation import Sampler
 from rlhf.models import Policy
 from rlhf.train.language import LanguageAgent
+from rlhf.train.selection import Selection, Validation
 from tests import tiny
 
 
@@ -54,9 +54,11 @@ def test_the_reference_stays_the_sft_model_after_updates_and_a_resume(rl, jobs, 
         with rlhf.online(**settings) as job:
             job.run()
             torch.testing.assert_close(
-                job.source.reference.logprobs(tiny.transcripts()), expected, atol=1e-4, rtol=1e-4
+                job.training.source.reference.logprobs(tiny.transcripts()), expected, atol=1e-4, rtol=1e-4
             )
-            assert (torch.cat(job.policy.logprobs(tiny.transcripts())) - torch.cat(expected)).abs().max() > 0.01
+            assert (
+                torch.cat(job.training.policy.logprobs(tiny.transcripts())) - torch.cat(expected)
+            ).abs().max() > 0.01
     assert abs(tiny.metrics(tmp_path / "rl")[0]["kl"]) < 1e-5
 
 
@@ -73,7 +75,7 @@ def test_the_loss_sees_exactly_the_sampled_ids_and_one_set_of_stops_drives_every
 
     monkeypatch.setattr(Policy, "read", spy)
     with rlhf.online(**rl | {"reward": record, "prompts_per_step": 8}, no_stop_penalty=0.25, out=tmp_path) as job:
-        rewards = [each.rewards.sum().item() for each in job.loop.source.collect(0).episodes]
+        rewards = [each.rewards.sum().item() for each in job.training.source.collect(0).episodes]
         sampled.clear()
         trained.clear()
         metrics = job.step()
@@ -118,7 +120,10 @@ def test_the_same_seed_repeats_and_another_differs(rl, tmp_path):
 def test_a_separate_critic_starts_as_the_reward_model(rl, model, tmp_path):
     folder = model(labels=["score"])
     with rlhf.online(**rl | {"reward": folder}, algorithm="ppo", critic="separate", out=tmp_path) as job:
-        episode, reward_model = job.loop.source.collect(0).episodes[0], job.source.task.reward.rewards[0].reward_model
+        episode, reward_model = (
+            job.training.source.collect(0).episodes[0],
+            job.training.source.task.reward.rewards[0].reward_model,
+        )
         ((start, end),) = episode.trace.spans
         expected = reward_model.logits([episode.trace.ids[:at] for at in range(start, end)])[:, 0]
     torch.testing.assert_close(episode.values, expected, atol=1e-4, rtol=1e-4)
@@ -155,7 +160,7 @@ def on_a_line(score, kl=lambda weight: 0.0, budget=None):
     def measure(step, shrink):
         noise = [0.05, -0.05, 0.02, -0.02][step % 4 :] + [0.05, -0.05, 0.02, -0.02][: step % 4]
         scores = [10 * prompt + each + score(weight.item()) for prompt, each in enumerate(noise)]
-        return Checked(step, shrink, scores, kl=kl(weight.item()))
+        return Validation(step, shrink, scores, kl=kl(weight.item()))
 
     return weight, Selection({"weight": weight}, weight.mul_, measure, budget)
 
@@ -167,7 +172,7 @@ def test_the_choice_is_the_latest_check_that_is_not_clearly_below_the_best_be_it
     weight, selection = on_a_line(lambda weight: scores[int(weight)])
     for at in range(1, len(scores)):
         weight.fill_(at)
-        selection.check(at)
+        selection.validate(at)
         assert weight == at
     selection.adopt()
     assert selection.choice.chosen.step == weight.item() == step
@@ -252,6 +257,7 @@ CHANGES = {
     },
     **{"reduction": "sequence", "kl_placement": "k3_loss", "update_epochs": 3, "minibatches": 3, "clip_low": 0.01},
     **{"clip_high": 0.01, "target_kl": 1e-9, "discount": 0.5, "gae_lambda": 0.5, "value_clip": 1e-4},
+    **{"lora_alpha": 4, "lora_targets": "q_proj", "warmup": 2, "weight_decay": 1.0, "mask_cut_off": True, "stop": "e"},
     **{"entropy_coef": 0.1, "dynamic_sampling": True, "overlong_penalty": 1.0},
 }
 # These have tests of their own, and most of them must not change the result.
@@ -260,6 +266,7 @@ ELSEWHERE = {
     *("ratio", "sft_data", "sft_coef", "micro_batch_tokens", "activation_checkpointing", "trust_remote_code"),
     *("kv_cache_tokens", "speedups", "chat_template", "chat_template_kwargs"),
     *("save_every", "save_minutes", "keep_checkpoints", "trackers", "reward_timeout"),
+    *("from_checkpoint", "continue_adapter", "reference", "eval_data", "eval_split"),
 }
 
 
@@ -296,7 +303,7 @@ def test_weights_that_overshoot_the_budget_are_exported_within_it(rl, lora_rank,
 def test_shrinking_lands_just_within_the_budget_however_the_kl_grows(power):
     weight, selection = on_a_line(lambda weight: weight, lambda weight: 10 * weight**power, budget=3.0)
     weight.fill_(1)
-    selection.check(1)
+    selection.validate(1)
     assert 2.79 < selection.choice.chosen.kl <= 3 and weight == 1
     selection.adopt()
     assert weight.item() == pytest.approx(selection.choice.chosen.shrink)
@@ -305,7 +312,7 @@ def test_shrinking_lands_just_within_the_budget_however_the_kl_grows(power):
 def test_weights_that_fall_short_of_the_budget_are_exported_as_they_are():
     weight, selection = on_a_line(lambda weight: weight, lambda weight: 2 * weight**2, budget=3.0)
     weight.fill_(1)
-    selection.check(1)
+    selection.validate(1)
     selection.adopt()
     assert weight == 1
 

@@ -104,7 +104,7 @@ def test_two_processes_sample_one_prompt_differently(cases, tmp_path):
     # The test above shows that two processes draw what one does. Here each of these groups is a process's.
     with rlhf.online(**cases["grpo-lone"][1], out=tmp_path) as job:
         job.step()
-        first, second = ({played.completion.ids for played in group} for group in job.source.latest)
+        first, second = ({played.completion.ids for played in group} for group in job.training.source.latest)
     assert first.isdisjoint(second)
 
 

@@ -186,7 +186,7 @@ def test_a_constant_reward_stops_the_run_early_and_leaves_the_folder_to_a_better
     for steps, last in ((5, 5), (1000, 10)):
         with (
             pytest.raises(
-                UserError, match=f"by_prompt gave all replies to a prompt the same score, in each of {last} "
+                UserError, match=f"by_prompt gave all completions of a prompt the same score, in each of {last} "
             ),
             rlhf.online(**settings | {"reward": by_prompt, "steps": steps}) as job,
         ):
@@ -207,8 +207,8 @@ def test_a_part_that_never_varies_and_replies_that_never_stop_are_named(rl, mode
 
     result = rlhf.grpo(**rl | {"reward": [rl["reward"], flat], "model": model()}, out=tmp_path / "flat")
     shown = capsys.readouterr().out
-    assert result.summary["never_varied"] == ["reward/flat"] and "reward/flat has given all replies" in shown
-    assert shown.count("were cut at max_new_tokens (8)") == 1
+    assert result.summary["never_varied"] == ["reward/flat"] and "reward/flat has given all completions" in shown
+    assert shown.count("were cut off at max_new_tokens (8)") == 1
     rlhf.grpo(**rl, out=tmp_path / "sound")
     assert not re.search("were cut|same score", capsys.readouterr().out)
 

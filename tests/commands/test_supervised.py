@@ -114,14 +114,14 @@ def test_closing_figures_are_those_of_the_exported_weights(jobs, command, tmp_pa
 
 
 def test_training_is_freed_before_the_export_is_loaded(jobs, tmp_path, monkeypatch):
-    loaded, load = [], Policy.load
+    loaded, build = [], Policy.__init__
 
-    def watch(name, *arguments, **options):
-        assert "staging" not in name or not any(each() for each in loaded)
-        loaded.append(weakref.ref((policy := load(name, *arguments, **options)).model))
-        return policy
+    def watch(self, model, *arguments, **options):
+        assert "staging" not in model.name_or_path or not any(each() for each in loaded)
+        loaded.append(weakref.ref(model))
+        build(self, model, *arguments, **options)
 
-    monkeypatch.setattr(Policy, "load", watch)
+    monkeypatch.setattr(Policy, "__init__", watch)
     rlhf.dpo(**jobs["dpo"], lora_rank=0, out=tmp_path)
     assert len(loaded) == 3
 

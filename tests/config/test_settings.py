@@ -2,8 +2,9 @@ import pytest
 import yaml
 
 import rlhf
-from rlhf.cli import COMMANDS, parse
+from rlhf.cli import parse
 from rlhf.config.chain import as_config, plan
+from rlhf.config.commands import COMMANDS
 from rlhf.config.files import read_config, recipes
 from rlhf.config.schema import OnlineSettings, SFTSettings
 from rlhf.config.validation import overridden, plain, validate
@@ -150,6 +151,8 @@ def test_every_setting_has_a_flag_with_a_help_line(command, capsys):
     with pytest.raises(SystemExit):
         parse([command, "--help"])
     shown = capsys.readouterr().out
-    for name, field in COMMANDS[command][1].model_fields.items():
-        if field.default is not None or command != "run":
+    for name, field in COMMANDS[command].settings.model_fields.items():
+        if name in COMMANDS[command].hidden:
+            assert f"--{name}".replace("_", "-") not in shown
+        elif field.default is not None or command != "run":
             assert field.description and (field.alias or name).replace("_", "-") in shown

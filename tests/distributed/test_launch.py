@@ -14,9 +14,9 @@ from accelerate.utils import LoggerType
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 import rlhf
-from rlhf.commands.stage import start
-from rlhf.config.schema import Running
+from rlhf.config.common import Running
 from rlhf.distributed import launcher
+from rlhf.runs.run import start
 from rlhf.runtime.host import borrowed
 
 

@@ -2,10 +2,11 @@ import math
 
 import pytest
 import torch
+from transformers import get_scheduler
 
 from rlhf.errors import UserError
 from rlhf.train.supervised import SupervisedLoop
-from rlhf.train.update import ParameterGroup, Term, Updater, linear_decay
+from rlhf.train.update import ParameterGroup, Term, Updater, learning_rate_schedule, linear_decay
 from tests.tiny import DEVICE
 
 
@@ -53,3 +54,20 @@ def test_each_epoch_holds_every_item_once_in_batches_that_are_never_empty(sizes)
     for epoch in range(5):
         batches = [loop.batch(epoch * loop.steps_per_epoch + step) for step in range(loop.steps_per_epoch)]
         assert all(batches) and sorted(item for batch in batches for item in batch) == items
+
+
+@pytest.mark.parametrize("kind", ["linear", "cosine", "constant"])
+@pytest.mark.parametrize("warmup", [0, 4, 0.2])
+def test_after_the_warm_up_a_schedule_is_that_of_transformers(kind, warmup):
+    rise = 4 if warmup else 0
+    optimizer = torch.optim.SGD([torch.nn.Parameter(torch.zeros(1))], lr=1)
+    (theirs,) = get_scheduler(kind.replace("constant", "constant_with_warmup"), optimizer, rise, 20).lr_lambdas
+    ours = learning_rate_schedule(kind, 20, warmup)
+    assert [*map(ours, range(rise, 20))] == pytest.approx([*map(theirs, range(rise, 20))])
+    assert [*map(ours, range(rise))] == [0.2, 0.4, 0.6, 0.8][:rise]  # theirs wastes its first step, at 0
+
+
+def test_weight_decay_shrinks_matrices_alone():
+    parameters = {"matrix": torch.nn.Parameter(torch.ones(2, 2)), "bias": torch.nn.Parameter(torch.ones(2))}
+    Updater([ParameterGroup("model", parameters, 0.1, weight_decay=0.5)]).apply(0, loss=0.0)
+    assert [each.mean().item() for each in parameters.values()] == pytest.approx([0.95, 1])

@@ -8,9 +8,11 @@ from typing import Any
 
 from transformers.utils import cached_file
 
+from rlhf.config.fields import as_list
+from rlhf.rewards.importing import names_function
 from rlhf.evaluation.reward_report import ONLY_CHANCE
 from rlhf.models.loading import short_name
-from rlhf.runtime.storage import FORMAT, read_record
+from rlhf.runtime.storage import FORMAT, read_record, write_text
 
 _FILE = "rlhf_lineage.json"
 
@@ -32,23 +34,42 @@ class Lineage:
     def child(self, seen: set[int]) -> "Lineage":
         return Lineage(self.seen | seen, self.unrecorded)
 
+    def joined(self, other: "Lineage") -> "Lineage":
+        return Lineage(self.seen | other.seen, tuple(dict.fromkeys(self.unrecorded + other.unrecorded)))
+
     def write(self, folder: Path) -> None:
         record = {"format": FORMAT, **asdict(replace(self, seen=frozenset())), "seen": sorted(self.seen)}
-        (folder / _FILE).write_text(json.dumps(record), encoding="utf-8")
+        write_text(folder / _FILE, json.dumps(record))
 
 
 def read_lineage(model: str) -> Lineage:
     """Of a folder, or of a Hub model that has been loaded."""
     ours = "rlhf_format" in _json(_find(model, "tokenizer_config.json"))
     if path := _find(model, _FILE, download=ours):
-        stored = read_record(path)
-        seen, unrecorded, labelled_by = (stored[name] for name in ("seen", "unrecorded", "labelled_by"))
-        return Lineage(frozenset(seen), tuple(unrecorded), stored["base"], stored["verdict"], tuple(labelled_by))
+        return _read(path)
     if ours:
         return _of_format_1(model)
     base = _json(_find(model, "adapter_config.json")).get("base_model_name_or_path")
     below = read_lineage(base) if base and base != model else Lineage()
     return Lineage(below.seen, (*below.unrecorded, short_name(model))) if below.seen else below.child(set())
+
+
+def of_checkpoints(run: Path) -> Lineage:
+    """Of any checkpoint in a run's folder: it counts all the prompts that the run set out to train on."""
+    path = run / "checkpoints" / _FILE
+    return _read(path) if path.is_file() else Lineage(unrecorded=(run.name,))
+
+
+def lineages(rewards: Any) -> dict[str, Lineage]:
+    """Of the models among some rewards."""
+    models = [spec for spec in as_list(rewards) if not callable(spec) and not names_function(spec)]
+    return {model: read_lineage(model) for model in models}
+
+
+def _read(path: Path) -> Lineage:
+    stored = read_record(path)
+    seen, unrecorded, labelled_by = (stored[name] for name in ("seen", "unrecorded", "labelled_by"))
+    return Lineage(frozenset(seen), tuple(unrecorded), stored["base"], stored["verdict"], tuple(labelled_by))
 
 
 def _of_format_1(model: str) -> Lineage:

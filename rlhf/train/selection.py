@@ -20,7 +20,7 @@ Weights = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
-class Checked:
+class Validation:
     """The figures of a step's weights, after their change from the start was multiplied by `shrink`, at most 1.
 
     Step 0 is the starting model. `scores` has each prompt's mean reward less penalties.
@@ -33,7 +33,7 @@ class Checked:
     judge: float = math.nan
     kl: float = math.nan
 
-    def is_clearly_below(self, other: "Checked") -> bool:
+    def is_clearly_below(self, other: "Validation") -> bool:
         """By a t-test, paired by prompt. Comparing the means alone would mostly pick noise."""
         gaps = [*filter(math.isfinite, (theirs - ours for ours, theirs in zip(self.scores, other.scores, strict=True)))]
         if len(gaps) < 2:
@@ -44,39 +44,39 @@ class Checked:
 
 @dataclass(frozen=True)
 class Choice:
-    """`weights` are those of `chosen`, and empty for the start. With no `checks`, it has yet to be measured."""
+    """`weights` are those of `chosen`, and empty for the start. With no `history`, it has yet to be measured."""
 
-    chosen: Checked = Checked(0, 0.0)
+    chosen: Validation = Validation(0, 0.0)
     weights: Weights = field(default_factory=dict)
-    checks: tuple[Checked, ...] = ()  # from the start's on
+    history: tuple[Validation, ...] = ()  # from the start's on
 
 
 @dataclass
 class Selection:
     """`shrink(factor)` multiplies the policy's change from the start by a factor.
 
-    `measure(step, shrink)` checks the policy's present weights.
+    `measure(step, shrink)` validates the policy's present weights.
     """
 
     parameters: Mapping[str, nn.Parameter]
     shrink: Callable[[float], None]
-    measure: Callable[[int, float], Checked]
+    measure: Callable[[int, float], Validation]
     budget: float | None
     choice: Choice = Choice()
 
-    def check(self, step: int) -> Checked:
+    def validate(self, step: int) -> Validation:
         """Returns the present weights' figures. If those are over the budget, a point on their way back competes."""
         live, choice = self._copy(), self.choice
-        check = present = self.measure(step, 1.0)
+        trial = present = self.measure(step, 1.0)
         try:
-            if not choice.checks:
+            if not choice.history:
                 choice = self._first_choice(choice)
                 self._load(live)
-            if self.budget and check.kl > self.budget:
-                check, weights = self._fitted(check, self.budget)
+            if self.budget and trial.kl > self.budget:
+                trial, weights = self._fitted(trial, self.budget)
             else:
                 weights = live
-            self.choice = self._offer(choice, check, weights)
+            self.choice = self._offer(choice, trial, weights)
         finally:
             with held():
                 self._load(live)
@@ -87,14 +87,14 @@ class Selection:
 
     def reason(self, last_step: int) -> str:
         """Why the chosen step was chosen, and how it compares with the start."""
-        chosen, start = self.choice.chosen, self.choice.checks[0]
-        later = [check for check in self.choice.checks if check.step > chosen.step]
+        chosen, start = self.choice.chosen, self.choice.history[0]
+        later = [trial for trial in self.choice.history if trial.step > chosen.step]
         causes = dict.fromkeys(
             "scored clearly lower" if self._fits(each) else "was over the KL budget" for each in later
         )
         if chosen.step == 0:
-            return f"the starting model, since every check {' or '.join(causes)}: training did not help"
-        why = "the last step" if chosen.step == last_step else f"every later check {' or '.join(causes)}"
+            return f"the starting model, since every validation {' or '.join(causes)}: training did not help"
+        why = "the last step" if chosen.step == last_step else f"every later validation {' or '.join(causes)}"
         if chosen.shrink < 1:
             why += f", with its change scaled by {chosen.shrink:.2f} to fit the KL budget"
         doubt = "" if start.is_clearly_below(chosen) else ", which is no clear gain"
@@ -109,30 +109,30 @@ class Selection:
         self._load(unmeasured.weights)
         return self._offer(choice, self.measure(unmeasured.chosen.step, unmeasured.chosen.shrink), unmeasured.weights)
 
-    def _fitted(self, check: Checked, budget: float) -> tuple[Checked, Weights]:
+    def _fitted(self, trial: Validation, budget: float) -> tuple[Validation, Weights]:
         fitted, power = None, 2.0  # near the start, KL grows as the distance squared
         for _ in range(_MOST_TRIES):
-            before, factor = check.kl, min((_AIM * budget / check.kl) ** (1 / power), 1 / check.shrink)
+            before, factor = trial.kl, min((_AIM * budget / trial.kl) ** (1 / power), 1 / trial.shrink)
             self.shrink(factor)
-            check = self.measure(check.step, min(1.0, check.shrink * factor))
-            if check.kl <= budget:
-                fitted = check, self._copy()
-            if not check.kl > 0 or factor == 1 or _CLOSE_ENOUGH * budget <= check.kl <= budget:
+            trial = self.measure(trial.step, min(1.0, trial.shrink * factor))
+            if trial.kl <= budget:
+                fitted = trial, self._copy()
+            if not trial.kl > 0 or factor == 1 or _CLOSE_ENOUGH * budget <= trial.kl <= budget:
                 break
-            power = max(0.5, math.log(check.kl / before) / math.log(factor))
-        return fitted or (check, {})
+            power = max(0.5, math.log(trial.kl / before) / math.log(factor))
+        return fitted or (trial, {})
 
-    def _fits(self, check: Checked) -> bool:
-        return check.step == 0 or self.budget is None or check.kl <= self.budget
+    def _fits(self, trial: Validation) -> bool:
+        return trial.step == 0 or self.budget is None or trial.kl <= self.budget
 
-    def _offer(self, choice: Choice, check: Checked, weights: Weights) -> Choice:
-        """A new check becomes the choice, or leaves it as it was. One that got no score cannot be judged worse."""
-        checks = (*(each for each in choice.checks if each.step != check.step), check)
-        scored = [each for each in checks if self._fits(each) and math.isfinite(finite_mean(each.scores))]
-        best = max(scored, key=lambda each: finite_mean(each.scores), default=check)
-        if self._fits(check) and not check.is_clearly_below(best):
-            return Choice(check, weights, checks)
-        return Choice(choice.chosen, choice.weights, checks)
+    def _offer(self, choice: Choice, trial: Validation, weights: Weights) -> Choice:
+        """A new validation becomes the choice, or leaves it as it was. One that got no score cannot be judged worse."""
+        history = (*(each for each in choice.history if each.step != trial.step), trial)
+        scored = [each for each in history if self._fits(each) and math.isfinite(finite_mean(each.scores))]
+        best = max(scored, key=lambda each: finite_mean(each.scores), default=trial)
+        if self._fits(trial) and not trial.is_clearly_below(best):
+            return Choice(trial, weights, history)
+        return Choice(choice.chosen, choice.weights, history)
 
     def _copy(self) -> Weights:
         return {name: parameter.detach().to("cpu", copy=True) for name, parameter in self.parameters.items()}

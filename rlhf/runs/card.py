@@ -12,7 +12,7 @@ from rlhf.models.loading import short_name
 
 def model_card(command: str, settings: Mapping[str, Any], notes: Mapping[str, str], results: Mapping[str, Any]) -> str:
     public = map_locations(dict(settings), lambda place: short_name(place) if Path(place).is_absolute() else place)
-    del public["out"]
+    public.pop("out", None)
     task = "text-classification" if command == "reward" else "text-generation"
     header = {"library_name": "transformers", "pipeline_tag": task, "tags": ["rlhf", public.get("algorithm", command)]}
     if not Path(settings["model"]).exists():

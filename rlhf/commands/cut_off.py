@@ -1,4 +1,4 @@
-"""Replies that `rlhf pairs` marked as cut at the token limit. They never stopped, so no stop token is trained."""
+"""Completions that `rlhf pairs` marked as cut off. They never stopped, so no stop token is trained."""
 
 from collections.abc import Sequence
 from dataclasses import replace
