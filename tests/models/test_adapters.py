@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import (
+    AutoConfig,
     AutoModel,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
@@ -60,6 +61,12 @@ def test_an_adapter_on_shared_weights_changes_only_its_own_layers(model, options
     adapt(model(tie_word_embeddings=True), tmp_path / "lora", **options)
     oracle = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "lora").to(tiny.DEVICE)
     assert_gives(tmp_path / "lora", oracle, tmp_path / "out")
+
+
+def test_an_export_whose_embeddings_came_apart_says_so_to_servers(model, tmp_path):
+    adapt(model(tie_word_embeddings=True), tmp_path / "lora", ["lm_head"])
+    Policy.load(str(tmp_path / "lora"), tiny.compute(), lora_rank=2).save(tmp_path / "out")
+    assert not AutoConfig.from_pretrained(tmp_path / "out").tie_word_embeddings
 
 
 def test_a_merge_that_changes_the_outputs_is_refused(model, tmp_path, monkeypatch):

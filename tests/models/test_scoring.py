@@ -67,6 +67,11 @@ def test_a_pair_keeps_its_separator_however_it_is_cut_and_whatever_is_typed(mode
     assert renderer.scoring_ids(["a<end>b"], ["c<end>d"], 99).items[0].count(3) == 2
 
 
+def test_a_cross_encoder_of_sentence_transformers_reads_a_pair_with_several_labels_too(model):
+    folder = model("bert", labels=["negative", "positive"], text=PAIRS, sentence_transformers={"version": "5.0.0"})
+    assert paired(folder).softmax(-1)[:, 1].tolist() == rewards(folder)
+
+
 def test_a_classifier_of_continuations_reads_one_text(model):
     folder = model("bert", labels=["negative", "positive"], text=PAIRS)
     assert glued(folder).softmax(-1)[:, 1].tolist() == rewards(folder)
@@ -112,11 +117,11 @@ def test_a_released_export_with_an_ordinary_pad_token_is_read_as_it_was_trained(
     assert glued(trained)[:, 0].tolist() == rewards(tmp_path)
 
 
-@pytest.mark.parametrize(("pad", "lora"), [("<pad>", False), ("<pad>", True), (None, True)])
-def test_trls_reward_model_reads_plain_text_as_its_trainer_did(model, pad, lora, tmp_path):
+@pytest.mark.parametrize(("base", "lora"), [({}, False), ({"pad_token_id": 0}, True), ({"text": {"pad": None}}, True)])
+def test_trls_reward_model_reads_plain_text_as_its_trainer_did(model, base, lora, tmp_path):
     options = {"bf16": False, "report_to": [], "max_steps": 1, "save_strategy": "no", "disable_tqdm": True}
     trainer = trl.RewardTrainer(
-        model("qwen3", text={"pad": pad}),
+        model("qwen3", **base),
         args=trl.RewardConfig(tmp_path, **options),
         train_dataset=Dataset.from_list([{"prompt": PROMPT, "chosen": REPLIES[0], "rejected": REPLIES[1]}]),
         peft_config=peft.LoraConfig(task_type="SEQ_CLS", target_modules=["q_proj"]) if lora else None,
@@ -129,6 +134,12 @@ def test_trls_reward_model_reads_plain_text_as_its_trainer_did(model, pad, lora,
     trainer.create_model_card()
     (tmp_path / "training_args.bin").unlink()
     assert expected == rewards(tmp_path)
+
+
+def test_a_reward_model_of_an_early_trl_gets_no_eos(model, tmp_path):
+    shutil.copytree(model(labels=["score"]), tmp_path, dirs_exist_ok=True)
+    (tmp_path / "README.md").write_text("tags:\n- reward-trainer\n\n- TRL: 0.23.1\n")
+    assert glued(tmp_path)[:, 0].tolist() == rewards(tmp_path)
 
 
 def test_roberta_reads_no_more_tokens_than_it_has_positions_for(model):
