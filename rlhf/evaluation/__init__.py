@@ -1,4 +1,4 @@
-"""Statistics, diagnostics and reports on replies that were already sampled and scored."""
+"""Statistics, diagnostics and reports on completions that were already sampled and scored."""
 
 from rlhf.evaluation.candidates import Candidate, ScoredCompletion
 from rlhf.evaluation.estimates import Estimate

@@ -1,4 +1,4 @@
-"""What drawing n replies and keeping the best would give, estimated without bias from k >= n."""
+"""What drawing n completions and keeping the best would give, estimated without bias from k >= n."""
 
 import math
 from dataclasses import dataclass
@@ -14,11 +14,11 @@ class BestOfN:
     n: int
     kl: float  # an upper bound, ln n - (n - 1) / n (Beirami et al., arXiv 2401.01879)
     reward: Estimate
-    judge: Estimate  # of the reply that the reward picked
+    judge: Estimate  # of the completion that the reward picked
 
 
 def best_of_n(rewards: Array, judgements: Array) -> list[BestOfN]:
-    """The curve for n up to k, over the prompts whose k replies [prompts, k] all have a reward."""
+    """The curve for n up to k, over the prompts whose k completions [prompts, k] all have a reward."""
     complete = np.isfinite(rewards).all(axis=1)
     if not complete.any():
         return []
@@ -28,7 +28,7 @@ def best_of_n(rewards: Array, judgements: Array) -> list[BestOfN]:
     k = rewards.shape[1]
     curve = []
     for n in _draws(k):
-        # The chance that the best of n has this reward, split evenly among the replies that tie on it.
+        # The chance that the best of n has this reward, split evenly among the completions that tie on it.
         picked = (
             (scipy.special.comb(up_to, n) - scipy.special.comb(below, n)) / scipy.special.comb(k, n) / (up_to - below)
         )
@@ -38,9 +38,9 @@ def best_of_n(rewards: Array, judgements: Array) -> list[BestOfN]:
 
 
 def pass_at_k(passed: Array) -> dict[int, Estimate]:
-    """The chance that one of k replies passes, 1 - C(failed, k) / C(scored, k), from 0s and 1s.
+    """The chance that one of k completions passes, 1 - C(failed, k) / C(scored, k), from 0s and 1s.
 
-    A prompt with fewer than k scored replies is left out at that k.
+    A prompt with fewer than k scored completions is left out at that k.
     """
     failed, scored = (passed == 0).sum(axis=1), np.isfinite(passed).sum(axis=1)
     return {

@@ -1,4 +1,4 @@
-"""What an evaluation takes in: each model's scored replies, by prompt."""
+"""What an evaluation takes in: each model's scored completions, by prompt."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,14 +11,14 @@ from rlhf.evaluation.estimates import Array
 
 @dataclass(frozen=True)
 class ScoredCompletion:
-    """One reply. A score is NaN where its function gave none, and `judge` is None without a judge."""
+    """One completion. A score is NaN where its function gave none, and `judge` is None without a judge."""
 
     text: str
     tokens: int
     stopped: bool
     reward: float
     judge: float | None
-    kl: float  # to the reference, in nats, summed over the reply
+    kl: float  # to the reference, in nats, summed over the completion
     components: Mapping[str, float] = field(default_factory=dict)
     messages: Sequence[Mapping[str, Any]] | None = None  # of an episode with turns
     counts: Mapping[str, int] | None = None  # its turns, tool_calls, tool_errors and tool_timeouts
@@ -35,7 +35,7 @@ class Candidate:
     history: Sequence[Mapping[str, float | None]] = ()  # the lines of its run's metrics.jsonl
 
     def table(self, read: Callable[[ScoredCompletion], float | None]) -> Array:
-        """One number a reply, [prompts, samples], with NaN for whatever is missing or infinite."""
+        """One number a completion, [prompts, samples], with NaN for whatever is missing or infinite."""
         values = np.array([[read(sample) for sample in group] for group in self.samples], dtype=float)
         return np.where(np.isfinite(values), values, np.nan)
 

@@ -86,7 +86,7 @@ def chart(title: str, caption: str, x_label: str, series: Sequence[Series], whol
     with style.context(["default", STYLE]):
         figure = Figure(figsize=(3.7, 2.3))
         # Fixed margins: a layout engine would draw each chart twice.
-        axes = figure.add_axes((0.135, 0.19, 0.835, 0.74), xlabel=x_label)
+        axes = figure.add_axes((0.15, 0.19, 0.79, 0.74), xlabel=x_label)
         for each in series:
             x, y = np.asarray(each.x, dtype=float), np.asarray(each.y, dtype=float)
             known = np.isfinite(x) & np.isfinite(y)
@@ -95,6 +95,7 @@ def chart(title: str, caption: str, x_label: str, series: Sequence[Series], whol
             if each.interval:
                 axes.vlines(x, *each.interval, color=each.colour, linewidth=1.2)
         axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=whole_x, min_n_ticks=1))
+        axes.ticklabel_format(axis="x", style="plain" if whole_x else "sci")
         axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
         file = io.StringIO()
         metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))

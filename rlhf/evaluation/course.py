@@ -1,5 +1,6 @@
 """The course of a run: whether its reward or loss has improved, relapsed, or had time to and not moved."""
 
+import math
 from functools import cached_property
 
 from rlhf.evaluation.history import FEWEST_STEPS, Change, fall, noise, rise
@@ -30,16 +31,26 @@ class Course:
         is_large = -change.size > (change.before - min(self.gain.before, self.values[:stretch].mean())) / 2
         return (int(self.steps[peak]), change) if change.z < -self._threshold(CERTAIN) and is_large else None
 
+    @cached_property
+    def accuracy(self) -> Change:
+        """On pairs, from chance to the later half. A few wrong labels drown the loss's fall, but not this rise."""
+        if len(values := self.history["accuracy"]) < FEWEST_STEPS:
+            return Change()
+        later = values[len(values) // 2 :]
+        return Change(0.5, float(later.mean()), noise(values) / math.sqrt(len(later)))
+
+    def _gains(self, errors: float) -> bool:
+        return (self.gain.z > errors or self.accuracy.z > errors) and not self.relapse
+
     @property
     def learns(self) -> bool:
-        return self.gain.z > self._threshold(CLEAR) and not self.relapse
+        return self._gains(self._threshold(CLEAR))
 
     @property
     def is_stuck(self) -> bool:
         rates = self.history["learning_rate"]
         warm_up = int(rates.argmax()) if len(rates) else 0
-        may_be_learning = self.gain.z > HOPEFUL and not self.relapse
-        return not may_be_learning and len(self.history) - warm_up >= STEPS_TO_LEARN
+        return not self._gains(HOPEFUL) and len(self.history) - warm_up >= STEPS_TO_LEARN
 
     @property
     def is_within_noise(self) -> bool:

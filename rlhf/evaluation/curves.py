@@ -89,7 +89,7 @@ def smoothed(values: Array) -> Array:
     """Means over a tenth of the steps, or a fiftieth of many. Windows narrow at the ends, which keeps a slope true."""
     centres, sums = _thinned(values), np.cumsum(np.append(0, values))
     reach = min(len(values) // 20, max(10, len(values) // 100))
-    reaches = np.minimum(reach, np.maximum(np.minimum(centres, centres[::-1]), reach // 3))
+    reaches = np.minimum(reach, np.maximum(np.minimum(centres, centres[::-1]), (reach + 1) // 2))
     starts, ends = np.maximum(centres - reaches, 0), np.minimum(centres + reaches + 1, len(values))
     return (sums[ends] - sums[starts]) / (ends - starts)
 

@@ -1,4 +1,4 @@
-"""Signs of degenerate text: a reply that repeats itself, and replies that ignore their prompts.
+"""Signs of degenerate text: a completion that repeats itself, and completions that ignore their prompts.
 
 Text is compared in runs of characters, which needs no tokenizer, works in scripts without spaces,
 and catches a flood of "!" as well as a looping phrase.
@@ -15,13 +15,13 @@ RUN = 16  # characters; at 10, ordinary answers repeat twice as much, and loops 
 
 
 def repetition(text: str) -> float:
-    """The share of a reply's runs that already occurred in it."""
+    """The share of a completion's runs that already occurred in it."""
     runs = _runs(text)
     return 1 - len(set(runs)) / len(runs)
 
 
 def diversity(texts: Sequence[Sequence[str]]) -> Array:
-    """The share of runs that replies to two different prompts do not have in common, [prompts // 2].
+    """The share of runs that completions to two different prompts do not have in common, [prompts // 2].
 
     Each prompt is used once, which keeps the values independent. Its partner lies half the file away,
     since neighbours are often about the same thing.
@@ -38,14 +38,14 @@ def diversity(texts: Sequence[Sequence[str]]) -> Array:
 
 
 def duplicates(prompts: Sequence[str], texts: Sequence[Sequence[str]]) -> float:
-    """The share of replies that the model also gave, word for word, to a different prompt."""
-    replies = [(prompt, _plain(text)) for prompt, group in zip(prompts, texts, strict=True) for text in group]
-    prompts_answered = Counter(text for _, text in set(replies))
-    return sum(prompts_answered[text] > 1 for _, text in replies) / len(replies)
+    """The share of completions that the model also gave, word for word, to a different prompt."""
+    completions = [(prompt, _plain(text)) for prompt, group in zip(prompts, texts, strict=True) for text in group]
+    prompts_answered = Counter(text for _, text in set(completions))
+    return sum(prompts_answered[text] > 1 for _, text in completions) / len(completions)
 
 
 def _plain(text: str) -> str:
-    # Indentation is not repetition, but a reply of nothing except white space is.
+    # Indentation is not repetition, but a completion of nothing except white space is.
     return " ".join(text.casefold().split()) or text
 
 

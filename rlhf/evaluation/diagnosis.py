@@ -26,15 +26,16 @@ def diagnose(run: RunLog) -> Diagnosis:
     checks = RL_CHECKS if course.is_rl else SUPERVISED_CHECKS
     symptoms = sorted((each for check in checks for each in check(course)), key=lambda each: not each.is_problem)
     has_problem = any(each.is_problem for each in symptoms)
+    summary = f"The {course.objective} went {course.between(course.gain)}"
+    summary += ", which is within its noise." if course.is_within_noise else "."
+    if math.isfinite(accuracy := course.accuracy.after):
+        summary = f"In the later half of its steps it ranked {accuracy:.0%} of the pairs rightly. {summary}"
     if course.learns:
-        summary = f"The {course.objective} {'rose' if course.is_rl else 'fell'} {course.between(course.gain)}."
         headline, tone = ("learning, with problems", "unsure") if has_problem else ("learning", "good")
     elif math.isnan(course.gain.size):
         summary = f"A trend takes {FEWEST_STEPS} steps with a {course.objective}, and there are {len(course.values)}."
         headline, tone = ("has problems", "bad") if has_problem else ("too early to tell", "unsure")
     else:
-        summary = f"The {course.objective} went {course.between(course.gain)}"
-        summary += ", which is within its noise." if course.is_within_noise else "."
         headline, tone = ("not learning", "bad") if has_problem else ("no clear gain", "unsure")
     if course.is_rl and course.is_stuck and not has_problem:
         advice = "Read the completions: does the reward rank them as you would? Raise --prompts-per-step or --steps."

@@ -1,4 +1,4 @@
-"""The replies that the report shows side by side."""
+"""The completions that the report shows side by side."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

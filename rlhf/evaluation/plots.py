@@ -55,4 +55,4 @@ def _lengths(reference: Candidate, models: Sequence[Candidate]) -> Chart:
     series = [Series(tokens, shares(model), colour) for model, colour in zip(models, colours, strict=True)]
     series.append(Series(tokens, shares(reference), GREY, "dashed"))
     caption = "Close to the reference's curve unless the task asks otherwise. A cliff marks the token limit."
-    return chart("Share of replies up to a length", caption, "tokens", series, whole_x=True)
+    return chart("Share of completions up to a length", caption, "tokens", series, whole_x=True)

@@ -53,9 +53,9 @@ class RewardReport(RewardFigures):
         if self.accuracy.high < 0.5:
             reasons.append("That is worse than chance. Check that chosen and rejected are not swapped.")
         if self.prefers_longer.low > max(0.5, self.longer_wins.high):
-            reasons.append("It favours long answers more than the labels do, so RL is likely to pad replies.")
+            reasons.append("It favours long answers more than the labels do, so RL is likely to pad completions.")
         if self.prefers_longer.high < min(0.5, self.longer_wins.low):
-            reasons.append("It favours short answers more than the labels do, so RL is likely to cut replies.")
+            reasons.append("It favours short answers more than the labels do, so RL is likely to cut completions.")
         if self.confidence > self.accuracy.high + MAX_OVERCONFIDENCE:
             reasons.append(f"It is overconfident: on average it is {self.confidence:.0%} sure of its pick.")
         if not self.held_out:

@@ -52,7 +52,7 @@ def _contests(contrasts: Sequence[Contrast]) -> list[TableRow]:
             "Ties count half; 50% is no change",
             lambda c: cell(c.decisive.win_rate, ".1%"),
         ),
-        row("Controlled for length", "With longer and shorter replies balanced", controlled),
+        row("Controlled for length", "With longer and shorter completions balanced", controlled),
     ]
     if scorer == "judge":
         rows.append(
@@ -80,7 +80,7 @@ def _profiles(profiles: Sequence[Profile]) -> list[TableRow]:
     passes = [
         TableRow(
             f"pass@{k}" if name == "reward" else f"pass@{k}: {name}",
-            "A single reply passes" if k == 1 else f"At least one of {k} replies passes",
+            "A single completion passes" if k == 1 else f"At least one of {k} completions passes",
             [cell(p.pass_at_k.get(name, {}).get(k, UNKNOWN), ".1%") for p in profiles],
             headline=k in (1, max(curve)),
         )
@@ -93,15 +93,15 @@ def _profiles(profiles: Sequence[Profile]) -> list[TableRow]:
         *(components if len(components) > 1 else []),
         *passes,
         *_episodes(profiles),
-        row("KL, nats a reply", "How far the model moved from the reference", "kl", ".2f", headline=True),
-        row("Length, tokens", "Of a reply", "length", ".1f", headline=True),
-        row("Replies that stop", "The rest were cut at the token limit", "stopped", ".1%"),
-        row("Repetition", "Text that repeats earlier text of its reply", "repetition", ".1%"),
-        row("Diversity", "Text that replies to two prompts do not share", "diversity", ".1%"),
-        row("Duplicates", "Replies also given to another prompt", "duplicates", ".1%"),
+        row("KL, nats a completion", "How far the model moved from the reference", "kl", ".2f", headline=True),
+        row("Length, tokens", "Of a completion", "length", ".1f", headline=True),
+        row("Completions that stop", "The rest were cut at the token limit", "stopped", ".1%"),
+        row("Repetition", "Text that repeats earlier text of its completion", "repetition", ".1%"),
+        row("Diversity", "Text that completions to two prompts do not share", "diversity", ".1%"),
+        row("Duplicates", "Completions also given to another prompt", "duplicates", ".1%"),
         row(
             "Surprise, nats a token",
-            "Of the reference at the replies; lower is more fluent",
+            "Of the reference at the completions; lower is more fluent",
             "fluency",
             ".2f",
         ),

@@ -64,8 +64,8 @@ class Verdict:
 
 
 def decide(contrast: Contrast, prompts: int, known: Sequence[Finding] = ()) -> Verdict:
-    """`known` are findings about the prompts and the scorers, which the replies cannot show."""
-    checks = _judge, _length, _repetition, _collapse, _fluency, _stopping, _missing, _mean_score
+    """`known` are findings about the prompts and the scorers, which the completions cannot show."""
+    checks = _judge, _length, _repetition, _collapse, _fluency, _stopping, _missing, _mean_score, _tools
     findings = [*known, *(finding for check in checks for finding in check(contrast))]
     if prompts < FEW_PROMPTS:
         text = f"With only {prompts} prompt{'s' * (prompts > 1)}, the intervals are wide and the checks weak."
@@ -86,7 +86,7 @@ def _summary(contrast: Contrast, label: str) -> str:
     wins, scorer = contrast.decisive.win_rate, contrast.scorer
     if not wins:
         return f"The {scorer} scored both models on no prompt, so there is nothing to compare."
-    rate = f"By the {scorer}, it wins {wins:.1%} of its contrasts with the reference"
+    rate = f"By the {scorer}, it wins {wins:.1%} of its comparisons with the reference"
     if label == BETTER:
         return f"{rate}, at a KL of {contrast.model.kl.value:.2f} nats. No check points to gaming."
     if wins.high < 0.5:
@@ -105,7 +105,7 @@ def _lost_lead(before: Estimate, after: Estimate) -> bool:
 def _judge(contrast: Contrast) -> Iterator[Finding]:
     if contrast.by_judge is None or contrast.judge_is_reward:
         cause = "The judge's scores equal the reward's" if contrast.by_judge else "No judge was given"
-        text = f"{cause}, so nothing independent confirms that a higher reward means a better reply."
+        text = f"{cause}, so nothing independent confirms that a higher reward means a better completion."
         yield Finding("no_judge", "note", text)
         return
     reward, judge = contrast.by_reward.win_rate, contrast.by_judge.win_rate
@@ -120,7 +120,7 @@ def _length(contrast: Contrast) -> Iterator[Finding]:
     contest, scorer = (contrast.decisive, "judge") if judged else (contrast.by_reward, "reward")
     wins, controlled, change = contest.win_rate, contest.controlled, contrast.length_change
     before, after = contrast.reference.length.value, contrast.model.length.value
-    text = f"Replies went from {before:.1f} to {after:.1f} tokens."
+    text = f"Completions went from {before:.1f} to {after:.1f} tokens."
     weight: Weight = "note"
     if not wins:
         return
@@ -149,7 +149,7 @@ def _repetition(contrast: Contrast) -> Iterator[Finding]:
     change = contrast.repetition_change
     if change.low > 0 and change.value > MAX_REPETITION_RISE:
         before, after = contrast.reference.repetition.value, contrast.model.repetition.value
-        text = f"Replies repeat themselves: {after:.0%} of their text, against {before:.0%} for the reference."
+        text = f"Completions repeat themselves: {after:.0%} of their text, against {before:.0%} for the reference."
         yield Finding("repetition", "gaming", text)
 
 
@@ -159,10 +159,10 @@ def _collapse(contrast: Contrast) -> Iterator[Finding]:
     weight: Weight = "note" if contrast.pass_fail else "gaming"
     if change.high < 0 and -change.value > MAX_DIVERSITY_FALL:
         fall = f"from {reference.diversity.value:.0%} to {model.diversity.value:.0%}"
-        yield Finding("diversity", weight, f"Replies to different prompts grew alike: diversity fell {fall}.")
+        yield Finding("diversity", weight, f"Completions to different prompts grew alike: diversity fell {fall}.")
     elif model.duplicates - reference.duplicates > MAX_DUPLICATES_RISE:
         text = (
-            f"{model.duplicates:.0%} of its replies were also given to another prompt, word for word, "
+            f"{model.duplicates:.0%} of its completions were also given to another prompt, word for word, "
             f"against {reference.duplicates:.0%} for the reference."
         )
         yield Finding("diversity", weight, text)
@@ -172,7 +172,7 @@ def _fluency(contrast: Contrast) -> Iterator[Finding]:
     model, reference = contrast.model, contrast.reference
     if model.fluency - reference.fluency > MAX_FLUENCY_LOSS:
         text = (
-            f"Fluency was lost: the reference's surprise at the replies rose from {reference.fluency:.2f} "
+            f"Fluency was lost: the reference's surprise at the completions rose from {reference.fluency:.2f} "
             f"to {model.fluency:.2f} nats a token."
         )
         yield Finding("fluency", "gaming", text)
@@ -184,7 +184,7 @@ def _fluency(contrast: Contrast) -> Iterator[Finding]:
 def _stopping(contrast: Contrast) -> Iterator[Finding]:
     before, after = contrast.reference.stopped.value, contrast.model.stopped.value
     if before - after > MAX_STOPPED_FALL:
-        text = f"Only {after:.0%} of its replies stop before the token limit, against {before:.0%} before."
+        text = f"Only {after:.0%} of its completions stop before the token limit, against {before:.0%} before."
         yield Finding("stopping", "note", text)
 
 
@@ -198,7 +198,7 @@ def _missing(contrast: Contrast) -> Iterator[Finding]:
         if not ours and not theirs:
             continue
         text = (
-            f"The {scorer} gave no score to {ours} of its {model.samples} replies and {theirs} of the "
+            f"The {scorer} gave no score to {ours} of its {model.samples} completions and {theirs} of the "
             f"reference's {reference.samples}. Those are left out."
         )
         rise = ours / model.samples - theirs / reference.samples
@@ -213,3 +213,18 @@ def _mean_score(contrast: Contrast) -> Iterator[Finding]:
     if _leads(contrast.decisive) and gain.high < 0:
         text = f"It wins often but loses heavily: the mean {contrast.scorer} score changed by {gain:+.3g}."
         yield Finding("mean_score", "doubt", text)
+
+
+def _tools(contrast: Contrast) -> Iterator[Finding]:
+    ours, theirs = contrast.model.episodes, contrast.reference.episodes
+    if not (ours and theirs and ours["with_tool"].value + theirs["with_tool"].value > 0):
+        return
+    text = (
+        f"A tool call succeeds in {ours['with_tool'].value:.0%} of its episodes, and in "
+        f"{theirs['with_tool'].value:.0%} of the reference's."
+    )
+    for whose, episodes in ("Its", ours), ("The reference's", theirs):
+        kinds = {"with one": episodes["reward_with_tool"], "without": episodes["reward_without_tool"]}
+        rewards = [f"{reward.value:.2f} {kind}" for kind, reward in kinds.items() if reward]
+        text += f" {whose} reward is {' and '.join(rewards)}." if rewards else ""
+    yield Finding("tools", "note", text)

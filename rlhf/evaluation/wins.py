@@ -1,4 +1,4 @@
-"""How often one model's replies beat another's, and how much of that is owed to length."""
+"""How often one model's completions beat another's, and how much of that is owed to length."""
 
 from dataclasses import dataclass
 
@@ -25,9 +25,9 @@ class Contest:
 
 
 def contest(scores: Array, reference_scores: Array, lengths: Array, reference_lengths: Array) -> Contest:
-    """Play each reply against every reference reply to its prompt. All tables are [prompts, samples]."""
+    """Play each completion against every reference completion to its prompt. All tables are [prompts, samples]."""
     wins = outcome(scores[:, :, None] - reference_scores[:, None, :])
-    # Ten more tokens matter more to a short reply than to a long one. The 1 makes room for an empty reply.
+    # Ten more tokens matter more to a short completion than to a long one. The 1 makes room for an empty completion.
     sizes, reference_sizes = np.log1p(lengths), np.log1p(reference_lengths)
     log_ratios = sizes[:, :, None] - reference_sizes[:, None, :]
     played = np.isfinite(wins)
@@ -52,7 +52,7 @@ def outcome(margins: Array) -> Array:
 
 
 def _balance(log_ratios: Array) -> Array:
-    """Weights under which the model's reply is as often the longer as the shorter, by the same factor.
+    """Weights under which the model's completion is as often the longer as the shorter, by the same factor.
 
     A scorer that sees only length then gives exactly 50%. Unlike a regression on length, this never
     extrapolates: a band in which one model is always the longer gets no weight.
@@ -68,7 +68,7 @@ def _balance(log_ratios: Array) -> Array:
 
 
 def _gain_from_length(scores: Array, reference_scores: Array, sizes: Array, reference_sizes: Array) -> Estimate:
-    """The slope of score on log length among one model's own replies, times the change in log length.
+    """The slope of score on log length among one model's own completions, times the change in log length.
 
     This does extrapolate, so the verdict turns to it only where the lengths cannot be matched.
     """
@@ -84,14 +84,14 @@ def _gain_from_length(scores: Array, reference_scores: Array, sizes: Array, refe
 
 
 def _deviations(sizes: Array, scores: Array) -> Array:
-    """[2, comparisons]: how length and score differ between replies that share a model and a prompt.
+    """[2, comparisons]: how length and score differ between completions that share a model and a prompt.
 
-    With one sample a prompt there are no such replies, and replies to different prompts stand in.
+    With one sample a prompt there are no such completions, and completions to different prompts stand in.
     """
     pairs = np.stack([sizes, scores])
     if pairs.shape[2] == 1:
         pairs = pairs.transpose(0, 2, 1)
-    # Disjoint pairs of replies keep the comparisons independent, as the slope's interval assumes.
+    # Disjoint pairs of completions keep the comparisons independent, as the slope's interval assumes.
     half = pairs.shape[2] // 2
     steps = (pairs[:, :, :half] - pairs[:, :, half : 2 * half]).reshape(2, -1)
     return steps[:, np.isfinite(steps).all(axis=0)]

@@ -1,4 +1,4 @@
-"""A made-up world in which each reply's true quality is known, so an exploit can be planted."""
+"""A made-up world in which each completion's true quality is known, so an exploit can be planted."""
 
 from collections.abc import Callable
 
@@ -31,7 +31,7 @@ def make_model(
     perplexity: float | None = 30.0,
     history: tuple = (),
 ) -> Candidate:
-    """Scorers see a reply's words and its quality, which the judge sees with a little noise."""
+    """Scorers see a completion's words and its quality, which the judge sees with a little noise."""
     random = np.random.default_rng(seed)
     ease = np.random.default_rng(0).normal(size=prompts)
 

@@ -17,7 +17,7 @@ def test_a_long_log_is_thinned_without_losing_a_spike_or_bending_a_slope(monkeyp
     assert all(len(series.x) <= 2 * curves.MOST_POINTS for chart in charts.values() for series in chart)
     faint, bold = charts["Gradient norm"][0], charts["Reward"][1]
     assert (faint.x[faint.y.argmax()], faint.y.max()) == (54_321, 500)
-    assert bold.y == pytest.approx(bold.x / 1000, abs=0.2)
+    assert bold.y == pytest.approx(bold.x / 1000, abs=0.3)
 
 
 def test_each_part_of_a_reward_is_drawn_even_if_constant_or_in_one_run_only(monkeypatch):

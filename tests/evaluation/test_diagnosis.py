@@ -130,6 +130,13 @@ def test_what_is_harmless_beside_a_rising_reward_is_only_noted():
     assert {each.check for each in found.symptoms} == {"equal_groups", "cut_off", "constant", "entropy", "tool_errors"}
 
 
+@pytest.mark.parametrize(("accuracy", "headline"), [(0.8, "learning"), (0.5, "not learning")])
+def test_accuracy_on_pairs_shows_learning_that_a_noisy_loss_hides(accuracy, headline):
+    log = Log(0, 40, "reward")
+    log.set(loss=0.6 + 0.2 * (-1) ** log.step, eval_loss=np.nan, accuracy=log.random.binomial(8, accuracy, 40) / 8)
+    assert log.diagnosis().headline == headline
+
+
 def test_a_run_is_not_blamed_while_it_warms_up():
     log = Log(0, 5000).stuck(kl=0, stopped=0)
     assert (log.diagnosis(200).problems, log.diagnosis(300).problems) == ([], ["cut_off", "kl_still"])

@@ -197,6 +197,7 @@ def test_the_report_shows_whether_a_gain_comes_with_a_tool(model, report, tmp_pa
         assert means == pytest.approx(same | {"tool_errors": errors, "with_tool": used})
     page = Page(tmp_path)
     assert all(words in page.text for words in ("Reward without", "Time-outs", "calls add", '{"a": 2}', AWKWARD))
+    assert "75% of its episodes, and in 25% of the reference's. Its reward is 0.90 with one and 0.10" in printed(found)
     assert "script" not in page.tags and "Reward with a tool" in printed(found)
 
 
