@@ -134,8 +134,15 @@ def _add_flag(group: Any, name: str, field: FieldInfo, description: str) -> None
     elif type(None) in get_args(kind):
         options["type"] = lambda text: None if text == "none" else text
         options |= {"action": _Once} if any(mark in field.metadata for mark in PATHS) else {}
-    metavar = "|".join(get_args(kind)) if get_origin(kind) is Literal else name.rsplit("_", 1)[-1].upper()
-    group.add_argument(flag, metavar="CHECKPOINT" if name == "from" else metavar, **options)
+    group.add_argument(flag, metavar=_metavar(name, field), **options)
+
+
+def _metavar(name: str, field: FieldInfo) -> str:
+    if get_origin(kind := field.annotation) is Literal:
+        return "|".join(get_args(kind))
+    if name == "out" or any(mark in field.metadata for mark in PATHS):
+        return "PATH"
+    return "NAME=VALUE" if get_origin(kind) is dict else "VALUE"
 
 
 def _mapping(flag: str, items: list[str]) -> dict[str, str]:

@@ -11,7 +11,7 @@ from huggingface_hub import HfApi
 
 from rlhf import data
 from rlhf.commands import reward_model
-from rlhf.commands.models import has_adapter, save_adapter, trainable_policy, trainable_reward_model
+from rlhf.commands.models import save_adapter, trainable_policy, trainable_reward_model
 from rlhf.commands.monitor import CHOSEN
 from rlhf.config.branch import run_folder, saved_config
 from rlhf.config.commands import JOBS
@@ -44,16 +44,16 @@ def export(settings: ExportSettings) -> Path:
     path = branch.find_checkpoint(settings.run, None if isinstance(settings.checkpoint, str) else settings.checkpoint)
     state = load_checkpoint(path, Cluster())  # at once, since a live run deletes it in time
     record, trained = _stored_job(folder)
-    if settings.adapter_only and (isinstance(trained, RewardSettings) or not has_adapter(trained)):
-        raise UserError(f"{folder} has no adapter that peft could put on a language model: export the merged model")
     summary = _best(state, trained, folder) if best else {"exported_step": state["step"]}
     out = _destination(settings, folder, summary["exported_step"])
-    if repository := settings.push_to_hub:  # a missing login should not come to light after the long work
-        _on_hub(HfApi().create_repo, repository, private=settings.private, exist_ok=True)
 
     with terminal.heartbeat("export"):
         compute = Compute(precision=trained.precision, trust_remote_code=trained.trust_remote_code, say=terminal.say)
         model = _load(record, trained, state, CHOSEN if best else "weight/model.", compute)
+        if settings.adapter_only and not model.weights.exports_adapter:
+            raise UserError(f"{folder} has no adapter that peft could put on a language model: export the merged model")
+        if repository := settings.push_to_hub:  # a missing login should not come to light after the long work
+            _on_hub(HfApi().create_repo, repository, private=settings.private, exist_ok=True)
         lineage = of_checkpoints(folder).child(set(state.get("validated_on", ()) if best else ()))
         with new_folder(out) as staging:
             _save(model, trained, lineage, staging, settings, compute)

@@ -95,11 +95,6 @@ def ancestry(run: Run[TrainingSettings]) -> Lineage:
     return lineage.joined(branch.ancestry(run)) if run.settings.from_checkpoint else lineage
 
 
-def has_adapter(settings: TrainingSettings) -> bool:
-    """An adapter on top of another would name the first one's base, and load as a different model."""
-    return settings.continue_adapter or bool(settings.lora_rank and not adapter_base(settings.model))
-
-
 def save_adapter(
     policy: Policy, settings: TrainingSettings, lineage: Lineage, folder: Path, dtype: torch.dtype | None = None
 ) -> None:
@@ -114,7 +109,7 @@ def stage_policy(run: Run[TrainingSettings], policy: Policy, lineage: Lineage) -
     def write() -> None:
         with writing(run.out / "model"):
             policy.save(run.staging / "model")
-            if has_adapter(run.settings):
+            if policy.weights.exports_adapter:
                 save_adapter(policy, run.settings, lineage, run.staging / "adapter")
 
     run.on_main(write)

@@ -42,6 +42,7 @@ def sections(kind: type[Settings]) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {"Required": [], "Settings": []} | {title: [] for title in titles.values()}
     for name, field in kind.model_fields.items():
         found["Required" if field.is_required() else titles.get(name, "Settings")].append(name)
+    found["Required"].reverse()  # pydantic lists the last group's fields first
     return {title: names for title, names in found.items() if names}
 
 
