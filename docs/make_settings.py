@@ -51,6 +51,7 @@ from os import PathLike
 from typing import Any, Literal, TypedDict
 
 Place = str | PathLike[str]
+Function = Callable[..., Any]
 Data = Any  # a Place or several, a list of dicts, a Dataset or a DataFrame
 Model = Any  # a Place, a loaded model, or for a reward a function
 '''
@@ -100,7 +101,7 @@ def spelled(kind: Any, text: str) -> str:
     if origin is Literal:
         return repr(kind).removeprefix("typing.").replace("'", '"')
     if origin:
-        return "dict[str, Any]" if origin is dict else "Callable[..., Any]"
+        return "dict[str, Any]" if origin is dict else "Function"
     return {str: text, type(None): "None"}.get(kind) or kind.__name__
 
 

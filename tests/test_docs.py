@@ -12,15 +12,18 @@ from rlhf.cli import main, parse
 from rlhf.config.chain import plan
 from rlhf.config.commands import COMMANDS
 from rlhf.config.files import read_config
-from rlhf.config.validation import overridden, validate
+from rlhf.config.validation import resolve
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 
 
+def fenced(page):
+    return re.findall(r"^```(\w*)\n(.*?)^```", PAGES[page].read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+
+
 def blocks(page, language):
-    fenced = re.findall(r"^```(\w*)\n(.*?)^```", PAGES[page].read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
-    return [code for kind, code in fenced if kind == language]
+    return [code for kind, code in fenced(page) if kind == language]
 
 
 def commands(page):
@@ -47,15 +50,29 @@ def test_python_examples_run_as_written(page, tmp_path, monkeypatch):
         exec(code, {})
 
 
+def test_the_daily_loop_goes_as_its_page_says(tmp_path, monkeypatch, capsys):
+    shutil.copytree(ROOT / "data", tmp_path / "data")
+    monkeypatch.chdir(tmp_path)
+    shown, statuses = "", []
+    for kind, code in fenced("loop.md"):
+        if code.startswith("# rewards.py"):
+            (tmp_path / "rewards.py").write_text(code)
+        elif kind == "":
+            statuses += [main(shlex.split(line)[1:]) for line in code.replace("\\\n", "").splitlines()]
+            shown = "".join(capsys.readouterr())
+        elif kind == "text":
+            assert code.strip() in shown
+    assert statuses[0] == 1 and not any(statuses[1:])
+    assert "learning_rate" in (tmp_path / "runs/both.html").read_text() and (tmp_path / "shipped/config.json").exists()
+
+
 @pytest.mark.parametrize("page", PAGES)
 def test_commands_have_valid_settings_and_links_lead_somewhere(page, monkeypatch):
     monkeypatch.chdir(ROOT)
-    for line in commands(page):
+    for line in commands(page) if page != "loop.md" else ():  # whose commands need each other, and are run above
         command, flags = parse(shlex.split(line, comments=True))
         file = read_config(flags.pop("config")) if "config" in flags else {}
-        kind = COMMANDS[command].settings
-        named = {"algorithm": command} if command in ("ppo", "rloo") else {}
-        assert plan(file, flags) if command == "run" else validate(kind, overridden(kind, named | file, flags))
+        assert plan(file, flags) if command == "run" else resolve(COMMANDS[command], file, flags)
     for target in re.findall(r"\]\((?!http)([^)#]+)", PAGES[page].read_text(encoding="utf-8")):
         assert (PAGES[page].parent / target).exists()
 

@@ -1,10 +1,11 @@
 """The settings as keyword arguments, for editors. docs/make_settings.py writes this file."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from os import PathLike
 from typing import Any, Literal, TypedDict
 
 Place = str | PathLike[str]
+Function = Callable[..., Any]
 Data = Any  # a Place or several, a list of dicts, a Dataset or a DataFrame
 Model = Any  # a Place, a loaded model, or for a reward a function
 
