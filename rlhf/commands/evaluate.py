@@ -26,7 +26,10 @@ from rlhf.runs.seen import unseen
 from rlhf.runtime.storage import json_line, write_text
 
 _MOST_TEXTS = 256
-_SETTINGS_SHOWN = ("model", "reference", "reward", "judge", "temperature", "greedy", "max_new_tokens", "stop", "seed")
+_SETTINGS_SHOWN = (
+    *("model", "reference", "reward", "judge", "temperature", "greedy", "max_new_tokens", "stop", "seed"),
+    *("tools", "environment_factory", "max_turns"),
+)
 
 
 def evaluate(run: Run[EvalSettings]) -> Summary:
@@ -39,7 +42,7 @@ def evaluate(run: Run[EvalSettings]) -> Summary:
 
     known = {name: read_lineage(name) for name in (*settings.model, settings.reference)}
     seen = frozenset().union(*(each.seen for each in known.values()))
-    prompts, findings = _held_out_prompts(run, encode_prompts(run, policy, columns_read(task, judge)), known, seen)
+    prompts, findings = _held_out_prompts(run, encode_prompts(run, policy, columns_read(run, task, judge)), known, seen)
     texts = _held_out_texts(run, policy, seen)
     run.begin()
 
@@ -143,7 +146,10 @@ def _candidate(
 def _scored(each: Evaluated) -> ScoredCompletion:
     episode, score = each.episode, each.episode.score
     text = data.text_of(episode.completion.reply)
-    return ScoredCompletion(text, episode.tokens, episode.stopped, score.total, each.judge, each.kl, score.parts)
+    turns = episode.completion.messages, episode.turns.counts if episode.turns else None
+    return ScoredCompletion(
+        text, episode.tokens, episode.stopped, score.total, each.judge, each.kl, score.parts, *turns
+    )
 
 
 def _record(model: str, each: Evaluated) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Watches an RL run: validates it on held-out prompts, chooses its weights, and stops it if it cannot learn."""
 
 import math
+import statistics
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
@@ -123,12 +124,12 @@ class RLMonitor:
         return {f"{prefix}_{name}": getattr(validation, name) for name in names}
 
     def _warn_of_cut_off(self, step: int) -> None:
-        stopped = [each.stopped for group in self.source.latest for each in group]  # none after a resume
-        if stopped and sum(stopped) <= _FEW_STOPPED * len(stopped) and not self._said_cut_off:
-            self._said_cut_off = True
+        limits = [each.limit for group in self.source.latest for each in group]  # none after a resume
+        if limits and limits.count(None) <= _FEW_STOPPED * len(limits) and not self._said_cut_off:
+            self._said_cut_off, limit = True, statistics.mode(filter(None, limits))
             self.run.say(
-                f"{stopped.count(False)} of {len(stopped)} completions in step {step} were cut off at max_new_tokens "
-                f"({self.run.settings.max_new_tokens}), so the reward sees unfinished text"
+                f"{limits.count(limit)} of {len(limits)} completions in step {step} were cut off at {limit} "
+                f"({getattr(self.run.settings, limit)}), so the reward sees unfinished text"
             )
 
     def _require_signal(self, step: int) -> None:

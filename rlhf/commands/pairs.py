@@ -13,6 +13,7 @@ from rlhf.commands.models import load_frozen
 from rlhf.commands.rewards import report_shortened
 from rlhf.commands.tasks import columns_read, load_task, roll_out
 from rlhf.config.schema import PairsSettings
+from rlhf.data.turns import is_blank
 from rlhf.errors import UserError
 from rlhf.generation import Sampler
 from rlhf.rollout import Episode
@@ -24,7 +25,10 @@ from rlhf.runtime.storage import json_line, write_text
 def pairs(run: Run[PairsSettings]) -> Summary:
     settings, task = run.settings, load_task(run)
     policy = load_frozen(run, settings.model)
-    prompts = at_most(run, encode_prompts(run, policy, columns_read(task)))
+    prompts = at_most(run, encode_prompts(run, policy, columns_read(run, task)))
+    is_raw = not policy.renderer.is_chat and any(isinstance(each.prompt.content, str) for each in prompts)
+    if is_raw and task.interaction and not task.interaction.schemas:
+        raise UserError("episodes on raw text cannot be written as pairs of conversations: set format to chat")
     sampler = Sampler(policy)
     run.begin()
 
@@ -45,7 +49,8 @@ def pairs(run: Run[PairsSettings]) -> Summary:
     run.say(line)
     if cut_off:
         count = settings.samples_per_prompt * len(prompts)
-        run.say(f"{cut_off} of {count} completions were cut off at max_new_tokens, and are marked so")
+        limit = "a limit" if task.interaction else "max_new_tokens"
+        run.say(f"{cut_off} of {count} completions were cut off at {limit}, and are marked so")
     return {"pairs": len(rows), "replies_cut": cut_off, "left_out": dict(left_out)}
 
 
@@ -55,30 +60,39 @@ def _rows(
     thinking = {id(each) for each in group if _ends_in_thought(each, renderer)}
     for pair in combinations(group, 2):
         rejected, chosen = sorted(pair, key=lambda each: each.score.total)
-        gap, texts = chosen.score.total - rejected.score.total, [data.text_of(each.completion.reply) for each in pair]
+        gap, contents = chosen.score.total - rejected.score.total, [each.completion.content for each in pair]
         if thinking & {*map(id, pair)}:
             left_out["cut while reasoning"] += 1
         elif math.isnan(gap):
             left_out["no reward"] += 1
-        elif not all(map(str.strip, texts)):
+        elif chosen.completion.prompt.content != rejected.completion.prompt.content:
+            left_out["different first observations"] += 1
+        elif any(map(is_blank, contents)):
             left_out["empty reply"] += 1
-        elif gap <= min_gap or texts[0] == texts[1]:
+        elif gap <= min_gap or contents[0] == contents[1]:
             left_out["too close"] += 1
         else:
             sides = {"chosen": chosen, "rejected": rejected}
             row = {"prompt": chosen.completion.prompt.content} | {side: _answer(each) for side, each in sides.items()}
             row |= {f"{side}_reward": each.score.total for side, each in sides.items()}
-            yield row | {cut_column(side): not each.stopped for side, each in sides.items()}
+            yield row | {cut_column(side): _is_open(each, renderer) for side, each in sides.items()}
+
+
+def _is_open(episode: Episode, renderer: data.Renderer) -> bool:
+    """At the limit on turns, the last turn has still ended."""
+    return not episode.stopped and episode.transcript.ids[-1] not in renderer.stop_ids
 
 
 def _answer(episode: Episode) -> Any:
     prompt, reply = episode.completion.prompt.content, episode.completion.reply
-    return reply if isinstance(prompt, str) else [{"role": "assistant", "content": reply}]
+    return episode.completion.messages or (
+        reply if isinstance(prompt, str) else [{"role": "assistant", "content": reply}]
+    )
 
 
 def _ends_in_thought(episode: Episode, renderer: data.Renderer) -> bool:
     """Stored as text, such a completion would be trained as an answer after a thought that it never closed."""
     if not episode.completion.reasoning or "</think>" in episode.completion.reply:
         return False
-    prompt = episode.transcript.ids[: episode.transcript.spans[0][0]]
-    return not renderer.reply_message(episode.completion.ids, prompt)["content"].strip()
+    ids, (start, _) = episode.transcript.ids, episode.transcript.spans[-1]
+    return not renderer.reply_message(ids[start:], ids[:start])["content"].strip()

@@ -60,7 +60,7 @@ def prepare(run: Run[OnlineSettings]) -> Training:
             run.say(f"the reward model {short_name(name)} was {ONLY_CHANCE}, so a higher reward proves nothing")
 
     policy = load_policy(run)
-    prompts, held_out = train_and_held_out(run, partial(encode_prompts, run, policy, columns_read(task, judge)))
+    prompts, held_out = train_and_held_out(run, partial(encode_prompts, run, policy, columns_read(run, task, judge)))
     demonstrations = _demonstrations(run, policy) if settings.sft_data else []
     reference = load_reference(run, policy)
     start = Reference.of_start(policy, settings.model, run.compute) if settings.reference else reference
@@ -122,7 +122,7 @@ def _critic(
     # A critic reads the policy's ids. A reward model that cannot gives way to the policy's own start.
     suitable = [
         str(spec)
-        for spec, part in zip(settings.reward, reward.rewards if reward else (), strict=True)
+        for spec, part in zip(settings.reward, reward.rewards if reward else (), strict=False)
         if isinstance(part, ModelReward) and part.reward_model.can_read(policy)
     ]
     name = suitable[0] if suitable else settings.model

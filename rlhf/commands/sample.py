@@ -30,7 +30,7 @@ def sample(run: Run[SampleSettings]) -> Summary:
     size = -(-(_COMPLETIONS_A_ROUND_ON_A_GPU if run.compute.on_gpu else _COMPLETIONS_A_ROUND) // count)
     for span in run.rounds("sample", range(done, len(prompts)), size):
         records = [episode.record() for group in roll_out(run, sampler, task, prompts, span) for episode in group]
-        if not (task.reward or getattr(run.settings, "environment", None)):
+        if not task.reward:
             records = [{name: value for name, value in each.items() if name != "reward"} for each in records]
         with held():
             run.log(_LOG, records)

@@ -1,30 +1,55 @@
 """From a run's settings to the task that its episodes are rolled out in."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from rlhf.commands.rewards import load_reward
+from rlhf.config.fields import Function
 from rlhf.config.schema import RolloutSettings
 from rlhf.data import EncodedPrompt
+from rlhf.errors import UserError
 from rlhf.generation import Sampler
+from rlhf.rewards.importing import import_object
 from rlhf.rewards.total import WeightedReward
-from rlhf.rollout import Episode, Task, rollout
+from rlhf.rollout import Episode, Interaction, Task, rollout
 from rlhf.runs.run import Run
 
 
 def load_task(run: Run[RolloutSettings]) -> Task:
     settings = run.settings
-    return Task(
+    task = Task(
         load_reward(run),
         settings.max_new_tokens,
         settings.temperature,
         greedy=getattr(settings, "greedy", False),
         stop=tuple(settings.stop),
+        interaction=_interaction(run) if settings.interacts else None,
+    )
+    if task.interaction and settings.NEEDS_REWARD and not task.reward:
+        raise UserError(f"{task.interaction.name} gives no reward: add get_reward() to it, or set reward")
+    return task
+
+
+def _interaction(run: Run[RolloutSettings]) -> Interaction:
+    def load(spec: Function, role: str) -> Callable[..., Any]:
+        return spec if callable(spec) else import_object(spec, role)
+
+    settings = run.settings
+    return Interaction(
+        [load(each, "tool") for each in settings.tools],
+        load(settings.environment_factory, "environment") if settings.environment_factory else None,
+        max_turns=settings.max_turns,
+        max_episode_tokens=settings.max_episode_tokens,
+        timeout=settings.tool_timeout,
+        concurrent_calls=settings.concurrent_calls,
+        say=run.say,
     )
 
 
-def columns_read(task: Task, judge: WeightedReward | None = None) -> set[str]:
+def columns_read(run: Run[RolloutSettings], task: Task, judge: WeightedReward | None = None) -> set[str]:
     """The data's columns that the user's code is given."""
-    return {column for each in (task.reward, judge) if each for column in each.columns}
+    reset = task.interaction.columns(run.data.passed_on) if task.interaction else ()
+    return {*reset, *(column for each in (task.reward, judge) if each for column in each.columns)}
 
 
 def roll_out(

@@ -53,6 +53,15 @@ class Sampling(TypedDict, total=False):
     kv_cache_tokens: int | None
 
 
+class Interacting(TypedDict, total=False):
+    tools: Place | Callable[..., Any] | Sequence[Place | Callable[..., Any]]
+    environment_factory: Place | Callable[..., Any] | None
+    max_turns: int
+    max_episode_tokens: int
+    tool_timeout: float
+    concurrent_calls: int
+
+
 class Penalizing(TypedDict, total=False):
     kl_coef: float
     kl_budget: float | None
@@ -163,6 +172,7 @@ class Online(
     Rewarding,
     Stepping,
     Sampling,
+    Interacting,
     Penalizing,
     Anchoring,
     Optimizing,
@@ -193,13 +203,13 @@ class Inspect(Reading, Templating, total=False):
     as_json: bool
 
 
-class Sample(Reading, Writing, Sampling, Decoding, Rewarding, Templating, Running, total=False):
+class Sample(Reading, Writing, Sampling, Decoding, Rewarding, Interacting, Templating, Running, total=False):
     model: Model
     tokenizer: Any
     max_prompts: int | None
 
 
-class Pairs(Reading, Writing, Rewarding, Sampling, Templating, Running, total=False):
+class Pairs(Reading, Writing, Rewarding, Sampling, Interacting, Templating, Running, total=False):
     model: Model
     tokenizer: Any
     max_prompts: int | None
@@ -211,7 +221,7 @@ class Score(Reading, Writing, Rewarding, Running, total=False):
     pass
 
 
-class Eval(Reading, Writing, Rewarding, Judging, Sampling, Decoding, Templating, Running, total=False):
+class Eval(Reading, Writing, Rewarding, Judging, Sampling, Decoding, Interacting, Templating, Running, total=False):
     model: Model
     tokenizer: Any
     reference: Model

@@ -27,7 +27,7 @@ class Rewarding(BaseModel, use_attribute_docstrings=True):
 
     @model_validator(mode="after")
     def _count_rewards(self) -> Self:
-        if self.NEEDS_REWARD and not (self.reward or getattr(self, "environment", None)):
+        if self.NEEDS_REWARD and not (self.reward or getattr(self, "environment_factory", None)):
             raise UserError("missing setting reward (--reward)")
         if self.reward_weight and len(self.reward_weight) != len(self.reward):
             raise UserError(f"reward_weight has {len(self.reward_weight)} values for {len(self.reward)} rewards")

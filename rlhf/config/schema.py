@@ -12,7 +12,7 @@ from rlhf.config.common import Reading, Running, Templating, Writing
 from rlhf.config.fields import Location, Mark, Several, Source
 from rlhf.config.online import Choosing, Criticizing, CuttingOff, Penalizing, Stepping
 from rlhf.config.rewards import Judging, Rewarding
-from rlhf.config.rollout import Decoding, Sampling
+from rlhf.config.rollout import Decoding, Interacting, Sampling
 from rlhf.config.settings import Settings
 from rlhf.config.training import Anchoring, HoldingOut, Optimizing, Saving, Starting, Supervised
 from rlhf.errors import UserError
@@ -53,6 +53,7 @@ class OnlineSettings(
     Rewarding,
     Stepping,
     Sampling,
+    Interacting,
     Penalizing,
     Anchoring,
     Optimizing,
@@ -86,7 +87,9 @@ class OnlineSettings(
         return self
 
 
-class EvalSettings(Settings, Reading, Writing, Rewarding, Judging, Sampling, Decoding, Templating, Running):
+class EvalSettings(
+    Settings, Reading, Writing, Rewarding, Judging, Sampling, Decoding, Interacting, Templating, Running
+):
     """Compare models with their reference, on prompts that they were not trained on."""
 
     model: Annotated[Several[Location], Field(min_length=1), Mark.MODEL]
@@ -99,7 +102,7 @@ class EvalSettings(Settings, Reading, Writing, Rewarding, Judging, Sampling, Dec
     """Held-out demonstrations or plain text for perplexity. By default those in data. Not mapped by columns."""
 
 
-class SampleSettings(Settings, Reading, Writing, Sampling, Decoding, Rewarding, Templating, Running):
+class SampleSettings(Settings, Reading, Writing, Sampling, Decoding, Rewarding, Interacting, Templating, Running):
     """Write completions for a file of prompts, with their scores if there is a reward."""
 
     NEEDS_REWARD = False
@@ -110,7 +113,7 @@ class SampleSettings(Settings, Reading, Writing, Sampling, Decoding, Rewarding, 
     """The most prompts to use, drawn at random. By default all."""
 
 
-class PairsSettings(Settings, Reading, Writing, Rewarding, Sampling, Templating, Running):
+class PairsSettings(Settings, Reading, Writing, Rewarding, Sampling, Interacting, Templating, Running):
     """Sample a model and rank its completions with a reward, giving preference data."""
 
     model: Annotated[Location, Mark.MODEL]

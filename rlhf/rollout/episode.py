@@ -45,6 +45,11 @@ class Episode:
     def tokens(self) -> int:
         return len(self.logprobs)
 
+    @property
+    def limit(self) -> str | None:
+        """The setting at which it was cut off."""
+        return self.turns.limit if self.turns else None if self.stopped else "max_new_tokens"
+
     def rewards(self, penalty: float = 0.0) -> Tensor:
         """[tokens]: each turn's reward at its last token, and the rest of the score less `penalty` at the very last."""
         rewards, by_turn = torch.zeros_like(self.logprobs), self.turns.rewards if self.turns else (0.0,)
@@ -63,5 +68,9 @@ class Episode:
             ours |= turns.counts | {key: why for key, why in (("limit", turns.limit), ("error", turns.error)) if why}
             if isinstance(prompt.content, list):  # every line would repeat the tools' definitions
                 ours["prompt"] = [{key: each[key] for key in each if key != "tools"} for each in prompt.content]
+        ours |= {
+            f"extra/{name}" if name in {*ours, "step", "model"} else name: value
+            for name, value in self.score.extra.items()
+        }
         taken = {*ours, "step", "model"}
         return ours | {f"data/{name}" if name in taken else name: value for name, value in prompt.columns.items()}

@@ -13,7 +13,6 @@ from rlhf.errors import UserError
 from rlhf.rewards.importing import user_frames, user_traceback
 from rlhf.rollout.worker import CallFailed, Worker
 
-MAX_TURNS, MAX_EPISODE_TOKENS, TOOL_TIMEOUT, CONCURRENT_CALLS = 16, 4096, 60.0, 64
 _NEVER_TOOLS = ("reset", "get_reward", "close")
 _CALLS_TO_SUCCEED = 256  # a tool that has failed this often, and never worked, is broken
 
@@ -30,10 +29,10 @@ class Interaction:
         tools: Sequence[Callable[..., Any]] = (),
         environment_factory: Callable[[], Any] | None = None,
         *,
-        max_turns: int = MAX_TURNS,
-        max_episode_tokens: int = MAX_EPISODE_TOKENS,
-        timeout: float = TOOL_TIMEOUT,
-        concurrent_calls: int = CONCURRENT_CALLS,
+        max_turns: int,
+        max_episode_tokens: int,
+        timeout: float,
+        concurrent_calls: int,
         say: Callable[[str], None] = lambda message: None,
     ) -> None:
         self.factory, self._say = environment_factory, say

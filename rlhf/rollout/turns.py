@@ -35,6 +35,7 @@ def play(
     stopwatch: Stopwatch,
 ) -> list[Episode]:
     """`samples` episodes for each prompt, one after another."""
+    interaction.check(sampler.policy.renderer)
     episodes: list[Episode] = []
     groups, size = list(zip(prompts, seeds, strict=True)), max(1, _MOST_OPEN // samples)
     for start in range(0, len(groups), size):

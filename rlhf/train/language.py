@@ -1,7 +1,7 @@
 """A language model as the online loop's agent, and prompts with a reward as its source of episodes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -93,8 +93,8 @@ class PromptSource:
             "length": finite_mean([each.tokens for each in episodes]),
             "stopped": finite_mean([each.stopped for each in episodes]),
         }
-        counts = [each.turns.counts for each in episodes if each.turns]
-        metrics |= {name: finite_mean([each[name] for each in counts]) for name in (counts[0] if counts else ())}
+        metrics = _means([each.score.metrics for each in episodes]) | metrics
+        metrics |= _means([each.turns.counts for each in episodes if each.turns])
         for name in episodes[0].score.parts:
             metrics[f"reward/{name}"] = finite_mean([each.score.parts[name] for each in episodes])
         if shortened := sum(cluster.gather([self._shortened - shortened])):
@@ -132,6 +132,11 @@ class PromptSource:
             used = max(used, (spans[-1][1] - spans[0][0]) / interaction.max_episode_tokens)
         overlong = max(0.0, 1 - (1 - used) / _OVERLONG_SHARE)
         return self.overlong_penalty * overlong + self.no_stop_penalty * (not episode.stopped)
+
+
+def _means(rows: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    names = dict.fromkeys(name for row in rows for name in row)
+    return {name: finite_mean([row.get(name, math.nan) for row in rows]) for name in names}
 
 
 def _varying(scores: Sequence[Score]) -> set[str]:

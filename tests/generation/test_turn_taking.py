@@ -8,8 +8,10 @@ import torch
 from rlhf.generation import Sampler
 from rlhf.generation.decoder import Decoder, Kernels
 from rlhf.generation.requests import Request
+from rlhf.kernels import private
+from rlhf.kernels.tree_attention import FlashAttention
 from rlhf.models import Policy
-from tests import tiny
+from tests import tiny, without_a_gpu
 
 STOPS = list(range(24))
 PROMPTS = [(30, 31, 32, 33)] * 5 + [(30, 31, 40), (50,)]
@@ -62,6 +64,17 @@ def test_each_turn_is_sampled_after_its_whole_history_however_small_the_cache(mo
     assert [len(each.spans) for each in roomy.transcripts] == [3, 4, 3, 4, 3, 4, 3]
     for each in (roomy, cramped):
         each.assert_sampled_from(model(family, stops=STOPS))
+
+
+def test_a_turn_goes_on_from_its_cache_with_a_gpus_kernels_too(model, monkeypatch):
+    pytest.importorskip("triton")
+    from rlhf.kernels.triton_attention import paged_attention
+
+    sampler = Sampler(Policy.load(model("mistral", stops=STOPS), tiny.compute()))
+    if tiny.DEVICE.type == "cpu":
+        monkeypatch.setattr(private, "flash_attention", without_a_gpu.flash_attention)
+        sampler.policy.backbone.tree_attention, sampler.kernels = FlashAttention, Kernels(paged_attention)
+    Conversations(sampler, 2, new_tokens=5, prompts=PROMPTS[4:]).assert_sampled_from(model("mistral", stops=STOPS))
 
 
 def test_an_observation_may_be_longer_than_a_block_of_attention(model):

@@ -39,12 +39,13 @@ def call(template, name, **arguments):
     return f"<tool_call>{space}{json.dumps({'name': name, 'arguments': arguments})}{space}</tool_call>"
 
 
-def speak(monkeypatch, tokenizer, script):
-    """`script(sample, turn)` gives a turn's text or ids, and a stop token follows. Seeds must have `play`'s form."""
+def speak(monkeypatch, tokenizer, script, group_seed=1):
+    """`script(sample, turn)` gives a turn's text or ids, and a stop token follows. A group's seed has that length."""
 
     def uniforms(request):
-        sample, turn = (*request.seed[-1:], 0) if len(request.seed) == 2 else request.seed[-2:]
-        said = script(sample, turn)
+        if isinstance(request.seed, int):  # the check at load
+            return np.full(request.max_new_tokens, 5, np.float32)
+        said = script(*(*request.seed, 0)[group_seed:][:2])
         ids = tokenizer.encode(said, add_special_tokens=False) if isinstance(said, str) else said
         return np.resize([*ids, tokenizer.eos_token_id], request.max_new_tokens).astype(np.float32)
 
@@ -56,7 +57,12 @@ def speak(monkeypatch, tokenizer, script):
     monkeypatch.setattr(SamplingParams, "choose", choose)
 
 
-def play(sampler, *, samples=1, reward=None, max_new_tokens=160, prompt=None, stop=(), **interaction):
+def interaction(tools=(), environment_factory=None, **options):
+    limits = {"max_turns": 16, "max_episode_tokens": 4096, "timeout": 60, "concurrent_calls": 64}
+    return Interaction(tools, environment_factory, **limits | options)
+
+
+def play(sampler, *, samples=1, reward=None, max_new_tokens=160, prompt=None, stop=(), **options):
     prompts = sampler.policy.renderer.encode_prompts([prompt or Prompt("Go.")], 2000).items
-    task = Task(reward, max_new_tokens, stop=stop, interaction=Interaction(**interaction))
+    task = Task(reward, max_new_tokens, stop=stop, interaction=interaction(**options))
     return rollout(sampler, task, prompts, [(0,)], samples)[0]

@@ -19,10 +19,9 @@ from rlhf.generation import Sampler
 from rlhf.models import Policy
 from rlhf.rewards.function import FunctionReward
 from rlhf.rewards.total import WeightedReward
-from rlhf.rollout import Interaction
 from rlhf.runtime.signals import interruptible
 from tests import tiny
-from tests.rollout.scripted import CONTROL_TOKENS, call, play
+from tests.rollout.scripted import CONTROL_TOKENS, call, interaction, play
 
 TEXT = "smollm2"
 NEVER = threading.Event()
@@ -256,4 +255,4 @@ def test_results_do_not_depend_on_how_long_calls_take(model):
 )
 def test_what_cannot_work_is_refused_at_once(given, cause):
     with pytest.raises(UserError, match=cause):
-        Interaction(**given)
+        interaction(**given)

@@ -9,9 +9,8 @@ from rlhf.data import Demonstration, Prompt, Renderer
 from rlhf.errors import UserError
 from rlhf.generation import Sampler
 from rlhf.models import Policy
-from rlhf.rollout import Interaction
 from tests import tiny
-from tests.rollout.scripted import CONTROL_TOKENS, call, play
+from tests.rollout.scripted import CONTROL_TOKENS, call, interaction, play
 
 each_template = pytest.mark.parametrize("template", CONTROL_TOKENS)
 
@@ -133,14 +132,14 @@ def test_a_stop_string_may_end_a_call(speaking):
 
 @each_template
 def test_a_template_whose_calls_are_read_passes_the_check(samplers, template):
-    Interaction([echo]).check(samplers(template).policy.renderer)
+    interaction([echo]).check(samplers(template).policy.renderer)
 
 
 def test_a_template_whose_calls_no_parser_reads_is_refused(samplers):
     tokenizer = pickle.loads(pickle.dumps(samplers("qwen2_5").policy.renderer.tokenizer))
     tokenizer.chat_template = tokenizer.chat_template.replace("<tool_call>", "<invoke>")
     with pytest.raises(UserError, match="cannot use tools"):
-        Interaction([echo]).check(Renderer(tokenizer))
+        interaction([echo]).check(Renderer(tokenizer))
 
 
 @pytest.mark.parametrize(
