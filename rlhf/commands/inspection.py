@@ -5,6 +5,7 @@ import json
 from rlhf import data
 from rlhf.config.schema import InspectSettings
 from rlhf.runtime.console import Terminal
+from rlhf.runtime.process import quiet
 
 
 def inspect(settings: InspectSettings) -> data.Inspection:
@@ -16,7 +17,9 @@ def inspect(settings: InspectSettings) -> data.Inspection:
         from rlhf.models.loading import load_text_side
 
         compute = Compute(trust_remote_code=settings.trust_remote_code)
-        renderer, context = load_text_side(settings.model, compute, **text_options(settings, settings.model, compute))
+        with quiet():
+            options = text_options(settings, settings.model, compute)
+            renderer, context = load_text_side(settings.model, compute, **options)
         longest = settings.longest_prompt(context, settings.max_new_tokens if rows.kind == "prompts" else 0)
     inspection = data.inspect(rows, renderer, longest)
     if settings.as_json:

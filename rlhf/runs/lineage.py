@@ -9,9 +9,9 @@ from typing import Any
 from transformers.utils import cached_file
 
 from rlhf.config.fields import as_list
-from rlhf.rewards.importing import names_function
 from rlhf.evaluation.reward_report import ONLY_CHANCE
 from rlhf.models.loading import short_name
+from rlhf.rewards.importing import names_function
 from rlhf.runtime.storage import FORMAT, read_record, write_text
 
 _FILE = "rlhf_lineage.json"

@@ -42,7 +42,9 @@ class Trainer:
     def __init__(self, run: Run[TrainingSettings], loop: Loop, steps: int, monitor: Monitor, planned: Lineage) -> None:
         self.run, self.loop, self.steps, self.monitor = run, loop, steps, monitor
         self._atomic, self._planned = AtomicSteps(loop), planned
-        self._unconcluded: dict[str, float] | None = None  # the metrics of a step that is yet to be monitored and logged
+        self._unconcluded: dict[str, float] | None = (
+            None  # the metrics of a step that is yet to be monitored and logged
+        )
         self._saved_at, self._lineage_is_saved = time.monotonic(), False
         self._resume()
 
@@ -130,7 +132,7 @@ class Trainer:
 
     @contextmanager
     def saving_at_exit(self) -> Iterator[None]:
-        """Saves the last finished step. After an error the other processes may be gone, so the main one does it alone."""
+        """Saves the last finished step. After an error the other processes may be gone: the main one saves alone."""
         try:
             yield
         except BaseException:
@@ -161,7 +163,9 @@ class Trainer:
         if path := own[-1] if own else origin:
             state = migrations.checkpoint_state(load_checkpoint(path, run.cluster), list(self.loop.updater.named))
             if state["step"] > self.steps:
-                raise UserError(f"{path.parents[1]} is already at step {state['step']}, past the {self.steps} asked for")
+                raise UserError(
+                    f"{path.parents[1]} is already at step {state['step']}, past the {self.steps} asked for"
+                )
             run.say(f"branching from {path}" if origin else f"resuming after step {state['step']}")
             self.load_state_dict(branch.adapted(run, origin, state, self.state_dict()) if origin else state)
             run.saved_step = 0 if origin else state["step"]

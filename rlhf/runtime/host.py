@@ -22,6 +22,7 @@ def borrowed(seed: int | None = None) -> Iterator[None]:
     """
     with (
         without_torch(),
+        quiet(),
         _default_modes(),
         _seeded(seed),
         threads(cpu_threads()),
@@ -38,7 +39,6 @@ def without_torch() -> Iterator[None]:
         for name in _ENVIRONMENT.keys() - os.environ.keys():
             os.environ[name] = _ENVIRONMENT[name]
             undo.callback(os.environ.pop, name, None)
-        undo.enter_context(quiet())
         yield
 
 
