@@ -28,8 +28,6 @@ class Prompt:
     columns: Mapping[str, Any] = field(default_factory=dict)
     origin: Content | None = field(default=None, compare=False, repr=False)
     """The content before it was shortened, so that a length limit cannot move it across a split."""
-    guessed_repeat: bool = field(default=False, compare=False, repr=False)
-    """Whether it was cut from the start of its replies unasked, which is sound only if they continue it as raw text."""
 
 
 @dataclass(frozen=True, slots=True)

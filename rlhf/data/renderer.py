@@ -93,7 +93,6 @@ class Renderer:
 
     def encode_demonstrations(self, demos: Sequence[Demonstration], max_tokens: int) -> Encoded[Transcript]:
         """Each reply follows exactly the ids that would prompt it, so a row can give several transcripts."""
-        self._check_repeats(demo.prompt for demo in demos)
 
         def encode(demo: Demonstration) -> tuple[list[Transcript], bool]:
             if demo.prompt.content:
@@ -112,7 +111,6 @@ class Renderer:
         self, comparisons: Sequence[Comparison], max_tokens: int, *, purpose: Purpose
     ) -> Encoded[EncodedComparison]:
         """All answers to a prompt keep the same history. `dropped` and `shortened` count pairs."""
-        self._check_repeats(comparison.prompt for comparison in comparisons)
         items, shortened = [], 0
         dropped: Counter[str] = Counter()
         encoders = (
@@ -164,16 +162,6 @@ class Renderer:
     def save(self, folder: str | Path) -> None:
         """Write the tokenizer with its template and format, from which an equal renderer is made."""
         self._text.save(Path(folder))
-
-    def _check_repeats(self, prompts: Iterable[Prompt]) -> None:
-        """A reply that is a turn of its own may rightly begin with its prompt, as "2 + 2 = 4" does."""
-        for prompt in prompts:
-            if prompt.guessed_repeat and self._text.is_chat(prompt.content):
-                raise UserError(
-                    f"Most replies begin with their prompt, such as {prompt.content!r:.40}, and this model reads a "
-                    "reply as a turn of its own. Set columns to repeat=keep to train on the whole replies, "
-                    "or to repeat=cut to train on what follows the prompt."
-                )
 
     def _transcripts(
         self, prompt: Content, reply: Content, max_tokens: float, shared: Template | None = None
