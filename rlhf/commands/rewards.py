@@ -1,22 +1,27 @@
 """From a run's settings to its reward and its judge."""
 
 import datetime
+from pathlib import Path
 from typing import Any
 
 from rlhf import data
 from rlhf.commands.models import describe
 from rlhf.config.fields import as_list
+from rlhf.config.schema import EvalSettings, OnlineSettings, ScoreSettings
+from rlhf.errors import UserError
 from rlhf.models import Compute
 from rlhf.rewards.model import ModelReward
 from rlhf.rewards.total import WeightedReward
 from rlhf.runs.run import Run
+
+_CACHE = ".rlhf-judge-cache.jsonl"
 
 
 def build_reward(
     settings: Any, role: str, rows: data.Data, compute: Compute, date: datetime.date | None = None
 ) -> WeightedReward:
     """The settings' "reward" or "judge"."""
-    return WeightedReward.load(
+    reward = WeightedReward.load(
         as_list(getattr(settings, role)),
         compute,
         weights=settings.reward_weight if role == "reward" else (),
@@ -24,7 +29,19 @@ def build_reward(
         columns={column for prompt in rows.prompts() for column in prompt.columns},
         timeout=settings.reward_timeout,
         date=date,
+        cache=Path(settings.out).expanduser().absolute() / _CACHE,
     )
+    if reward.compares and (problem := _why_no_comparing(settings, role, rows)):
+        raise UserError(f"the rubric in {role} compares completions of one prompt, {problem}")
+    return reward
+
+
+def _why_no_comparing(settings: Any, role: str, rows: data.Data) -> str | None:
+    if isinstance(settings, ScoreSettings):
+        return None if rows.kind == "preferences" else "so it can score only a file of preferences"
+    if isinstance(settings, EvalSettings | OnlineSettings):
+        return "which cannot measure a model against another. Use a rubric that grades one {completion}"
+    return "so samples_per_prompt must be 2 or more" if settings.samples_per_prompt < 2 else None
 
 
 def load_reward(run: Run[Any], role: str = "reward") -> WeightedReward | None:
@@ -40,5 +57,10 @@ def load_reward(run: Run[Any], role: str = "reward") -> WeightedReward | None:
 
 def report_shortened(run: Run[Any], *rewards: WeightedReward | None) -> None:
     if shortened := sum(run.cluster.gather([each.shortened for each in rewards if each])):
-        run.notes["shortened for scoring"] = note = f"{shortened} texts were shortened to fit a reward model's context"
+        run.notes["shortened for scoring"] = note = (
+            f"{shortened} texts were shortened to fit a scoring model's context"
+        )
+        run.say(note)
+    if ungraded := sum(run.cluster.gather([each.ungraded for each in rewards if each])):
+        run.notes["ungraded"] = note = f"a judge gave no grade in {ungraded} cases, which are left out"
         run.say(note)

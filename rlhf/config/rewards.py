@@ -14,13 +14,13 @@ class Rewarding(BaseModel, use_attribute_docstrings=True):
     NEEDS_REWARD: ClassVar[bool] = True
 
     reward: Annotated[Several[Function], Mark.MODEL, Mark.CODE] = []
-    """A reward model or classifier, file.py:function or module:function. Several are summed."""
+    """A reward model or classifier, file.py:function, module:function, or a judge's rubric.yaml. Several are summed."""
     reward_weight: Several[float] = []
     """One weight for each reward. By default all are 1."""
     reward_label: Several[str] = []
     """For each classifier with several labels, the one whose probability is the reward."""
     reward_timeout: Annotated[float, Field(gt=0, le=1e6), Mark.FREE] = 600.0
-    """Seconds that one call of a reward or judge function may take before the job stops."""
+    """Seconds that one call of a reward or judge function, or one request to an endpoint, may take."""
 
     def idle(self) -> dict[str, str]:
         return {} if self.reward else {"reward_label": "there is no reward"}

@@ -20,7 +20,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from rlhf.rewards.importing import is_installed, source_file, sources
+from rlhf.rewards.importing import is_installed, names_rubric, source_file, sources
+from rlhf.rewards.judges import read_rubric
 
 _LITERALS = (type(None), str, bytes, range, PurePath, enum.Enum, np.generic, Number)
 _SAMPLED_NUMBERS = 4096  # of an array or a tensor
@@ -34,6 +35,8 @@ def fingerprint(reward: str | Callable[..., Any]) -> str:
     if callable(reward):
         found = _hash(_describe(reward, {}, 0))
         return _first_form.get(found, found)
+    if names_rubric(reward):
+        return read_rubric(reward).fingerprint
     file = source_file(reward)
     return _hash(map(_without_comments, sources(file).values() if file else ()))
 

@@ -21,10 +21,15 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 _loaded: dict[Path, tuple[dict[Path, bytes], ModuleType]] = {}  # each file's sources when it ran, and its module
 
 
-def names_function(spec: str) -> bool:
+def names_rubric(spec: str) -> bool:
+    return spec.endswith((".yaml", ".yml"))
+
+
+def names_code(spec: str) -> bool:
+    """Whether it names a function, a class or a rubric, which its user may mend, and not a model."""
     if spec.endswith(".py"):
         raise UserError(f"name the reward function too, as {spec}:function")
-    return bool(_SPEC.fullmatch(spec))
+    return names_rubric(spec) or bool(_SPEC.fullmatch(spec))
 
 
 def import_object(spec: str, role: str = "reward") -> Any:

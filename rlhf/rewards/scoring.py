@@ -40,6 +40,8 @@ def score_texts(
     compute = Compute(device, trust_remote_code=trust_remote_code, say=Terminal().say)
     spec = reward if callable(reward) else os.fspath(reward)
     loaded = WeightedReward.load([spec], compute, labels=[label] if label else (), columns=[*(columns or ())])
+    if loaded.compares and len({id(each.prompt) for each in rows}) == len(rows):
+        raise UserError(f"the judge {loaded.names[0]} compares completions, so it needs two or more for each prompt")
     scores = [score.total for score in loaded(rows)]
     if loaded.shortened:
         compute.say(f"{loaded.shortened} texts were beyond the scoring model's context, and were shortened")

@@ -13,8 +13,8 @@ from rlhf.models import Compute, RewardModel
 from rlhf.models.loading import short_name
 from rlhf.rewards.completion import Completion, Reward
 from rlhf.rewards.function import FunctionReward
-from rlhf.rewards.importing import import_object, names_function
-from rlhf.rewards.judges import Judge, names_rubric
+from rlhf.rewards.importing import import_object, names_code, names_rubric
+from rlhf.rewards.judges import Judge
 from rlhf.rewards.model import ModelReward
 
 
@@ -54,10 +54,10 @@ class WeightedReward:
         rewards: list[Reward] = []
         unused = list(labels)
         for spec in specs:
-            if callable(spec) or names_function(spec):
-                rewards.append(FunctionReward(spec if callable(spec) else import_object(spec), columns, timeout))
-            elif names_rubric(spec):
+            if isinstance(spec, str) and names_rubric(spec):
                 rewards.append(Judge.load(spec, compute, columns, timeout, date, cache))
+            elif callable(spec) or names_code(spec):
+                rewards.append(FunctionReward(spec if callable(spec) else import_object(spec), columns, timeout))
             else:
                 reward_model = RewardModel.load(spec, compute, date=date)
                 label = unused.pop(0) if unused and reward_model.model.config.num_labels > 1 else None
@@ -98,7 +98,10 @@ class WeightedReward:
         return any(judge.rubric.compares for judge in self._judges)
 
     def against(self, opponents: Sequence[Completion]) -> "WeightedReward":
-        """The same reward, with these as what a completion is compared with. That puts all groups on one scale."""
+        """The same reward, with these as what a completion is compared with. That puts all groups on one scale.
+
+        With none, a group stands in for them: it gets the scores that it would get if it had been given here.
+        """
         rewards = [replace(each, opponents=opponents) if isinstance(each, Judge) else each for each in self.rewards]
         return WeightedReward(rewards, self._weights)
 

@@ -16,7 +16,7 @@ from rlhf.config.validation import plain
 from rlhf.errors import UserError
 from rlhf.models.loading import adapter_base
 from rlhf.rewards.fingerprint import fingerprint
-from rlhf.rewards.importing import names_function, source_file
+from rlhf.rewards.importing import names_code, source_file
 from rlhf.runs.lineage import read_lineage
 from rlhf.runtime import migrations
 from rlhf.runtime.folder import Identity, Record, read_run
@@ -62,7 +62,7 @@ def model_identity(settings: JobSettings, name: str) -> Identity:
     """Of one setting that names models or code."""
     specs = [*zip(as_list(getattr(settings, name)), as_list(plain(settings)[name]), strict=True)]
     may_be_code = name in marked(settings, Mark.CODE)
-    functions = [(spec, text) for spec, text in specs if callable(spec) or (may_be_code and names_function(spec))]
+    functions = [(spec, text) for spec, text in specs if callable(spec) or (may_be_code and names_code(spec))]
     values = {name: [Path(text).name if (spec, text) in functions else weights_of(text) for spec, text in specs]}
     if functions:
         values[f"{name} code"] = [fingerprint(spec) for spec, _ in functions]

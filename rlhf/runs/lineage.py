@@ -11,7 +11,7 @@ from transformers.utils import cached_file
 from rlhf.config.fields import as_list
 from rlhf.evaluation.reward_report import ONLY_CHANCE
 from rlhf.models.loading import short_name
-from rlhf.rewards.importing import names_function
+from rlhf.rewards.importing import names_code
 from rlhf.runtime.storage import FORMAT, read_record, write_text
 
 _FILE = "rlhf_lineage.json"
@@ -62,7 +62,7 @@ def of_checkpoints(run: Path) -> Lineage:
 
 def lineages(rewards: Any) -> dict[str, Lineage]:
     """Of the models among some rewards."""
-    models = [spec for spec in as_list(rewards) if not callable(spec) and not names_function(spec)]
+    models = [spec for spec in as_list(rewards) if not callable(spec) and not names_code(spec)]
     return {model: read_lineage(model) for model in models}
 
 

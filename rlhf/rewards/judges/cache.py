@@ -30,6 +30,8 @@ class Cache:
     def add(self, key: str, score: float) -> None:
         self.scores[key] = score
         if self._file:
-            with writing(self._file), self._file.open("a", encoding="utf-8") as handle:
-                handle.write(self._opening + json_line({"request": key, "score": score}))
+            with writing(self._file):
+                self._file.parent.mkdir(parents=True, exist_ok=True)  # another machine has no run folder
+                with self._file.open("a", encoding="utf-8") as handle:
+                    handle.write(self._opening + json_line({"request": key, "score": score}))
             self._opening = ""

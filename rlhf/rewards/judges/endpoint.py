@@ -41,7 +41,7 @@ class EndpointGrader:
     def __call__(self, cases: Sequence[Case]) -> list[float]:
         """The expected score of each case, or NaN if the answer has no grade or the case is beyond the context."""
         texts = [question(self._rubric, case) for case in cases]
-        keys = [key_of(self._rubric.model, self._rubric.fingerprint, text) for text in texts]
+        keys = [key_of(self._rubric.fingerprint, text) for text in texts]
         had_failed = bool(self._first_failure)
         if new := {key: text for key, text in zip(keys, texts, strict=True) if key not in self._cache.scores}:
             run_async(self._ask_all(iter(new.items())))

@@ -18,12 +18,15 @@ from rlhf.rewards.judges.local import LocalGrader
 from rlhf.rewards.judges.quoting import Case
 from rlhf.rewards.judges.rubric import PAIR, Rubric, read_rubric
 
+_MOST_OPPONENTS = 4  # of those given for one prompt
+
 
 @dataclass(frozen=True)
 class Judge:
     """A rubric that compares scores a completion by its mean chance of beating its opponents.
 
-    Those are the `opponents` to the same prompt if any are given, and otherwise the others of its group.
+    Those are the `opponents` to the same prompt if any are given, and otherwise the others of its group. With
+    nothing to compare it with, it gets no score.
     """
 
     name: str
@@ -94,14 +97,12 @@ class Judge:
     def _opponents_of(self, completions: Sequence[Completion]) -> list[list[Completion]]:
         if self.opponents is not None:
             given = defaultdict(list)
-            for each in self.opponents:
+            for each in self.opponents or completions:
                 given[repr(self._case(each.prompt))].append(each)
-            return [given[repr(self._case(each.prompt))] for each in completions]
+            return [given[repr(self._case(each.prompt))][:_MOST_OPPONENTS] for each in completions]
         groups = defaultdict(list)
         for at, each in enumerate(completions):
             groups[id(each.prompt)].append(at)
-        if any(len(group) < 2 for group in groups.values()):
-            raise UserError(f"the judge {self.name} compares completions, so it needs two or more for each prompt")
         return [[completions[i] for i in groups[id(each.prompt)] if i != at] for at, each in enumerate(completions)]
 
     def _case(self, prompt: Prompt, **completions: object) -> Case:

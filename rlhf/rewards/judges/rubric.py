@@ -1,7 +1,5 @@
 """The YAML file that describes a judge."""
 
-import hashlib
-import json
 import re
 from collections.abc import Callable
 from itertools import permutations
@@ -13,10 +11,13 @@ import yaml
 from pydantic import BaseModel, Field, FiniteFloat, ValidationError, field_validator, model_validator
 
 from rlhf.errors import UserError
+from rlhf.rewards.judges.cache import key_of
+from rlhf.runtime.storage import digest
 
 PAIR = ("completion_a", "completion_b")
 QUOTED = ("prompt", "completion", *PAIR)
 _PLACEHOLDER = re.compile(r"\{(\{[^\W\d][\w-]*\})\}|\{([^\W\d][\w-]*)\}")  # or one escaped by a second pair of braces
+_MODEL_FILES = ("*.safetensors", "*model*.bin", "*config.json", "tokenizer.*", "*.jinja")
 _ENDPOINT_ONLY = ("api_key_env", "concurrency", "request")
 
 
@@ -45,9 +46,11 @@ class Rubric(BaseModel, extra="forbid", frozen=True, hide_input_in_errors=True):
 
     @property
     def fingerprint(self) -> str:
-        """Of all that decides its scores but the model."""
-        parts = json.dumps([self.text, self.grades, self.endpoint, self.request], sort_keys=True, default=str)
-        return hashlib.sha256(parts.encode()).hexdigest()[:16]
+        """Of all that decides its scores. A model's folder counts by its files, so that it may move."""
+        model = self.model
+        if not self.endpoint and (folder := Path(model)).is_dir():
+            model = digest(*sorted(file for pattern in _MODEL_FILES for file in folder.glob(pattern)))
+        return key_of(model, self.text, self.grades, self.endpoint, self.request)
 
     def filled(self, value_of: Callable[[str], str]) -> str:
         """In one pass, so that braces in a value stay text."""
@@ -89,10 +92,6 @@ class Rubric(BaseModel, extra="forbid", frozen=True, hide_input_in_errors=True):
         if taken := self.request.keys() & {"model", "messages", "stream"}:
             raise ValueError(f"request cannot set {min(taken)}")
         return self
-
-
-def names_rubric(spec: object) -> bool:
-    return isinstance(spec, str) and spec.endswith((".yaml", ".yml"))
 
 
 def read_rubric(file: str) -> Rubric:

@@ -56,6 +56,8 @@ def test_a_taste_for_the_first_place_cancels_and_equal_texts_tie(judge):
         assert len(server.requests) == 4
         against = reward.against([Completion(Prompt("Q"), "aa"), Completion(Prompt("another"), "")])
         assert totals(against, ["long", "a", "aa"]) == pytest.approx([0.8, 0.2, 0.5])
+        assert math.isnan(totals(reward, ["alone"])[0])
+        assert math.isnan(totals(reward.against([Completion(Prompt("another"), "")]), "ab")[0])
 
 
 def test_a_comparison_that_is_unreadable_in_one_order_is_no_tie(judge):
