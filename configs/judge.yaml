@@ -14,7 +14,7 @@ sft:  # as many pleased endings as displeased ones
 pairs:
   data: ../data/openings.jsonl
   reward: ../data/pleased.yaml
-  max_prompts: 300
+  max_prompts: 100
   min_gap: 0.05
 
 reward:
@@ -23,10 +23,10 @@ reward:
 rl:
   algorithm: grpo
   data: ../data/openings.jsonl
-  steps: 50
+  steps: 20
   prompts_per_step: 16
   kl_budget: 3
 
 eval:
   judge: distilbert/distilbert-base-uncased-finetuned-sst-2-english
-  max_prompts: 96
+  max_prompts: 48
