@@ -8,7 +8,7 @@ from rlhf import data
 from rlhf.commands.evaluator import Evaluated, Evaluator
 from rlhf.commands.examples import encode_prompts
 from rlhf.commands.models import load_frozen
-from rlhf.commands.rewards import load_reward, report_shortened
+from rlhf.commands.rewards import compared_with, load_reward, report_shortened
 from rlhf.commands.tasks import columns_read, load_task
 from rlhf.config.schema import EvalSettings
 from rlhf.config.validation import plain
@@ -46,9 +46,8 @@ def evaluate(run: Run[EvalSettings]) -> Summary:
     texts = _held_out_texts(run, policy, seen)
     run.begin()
 
-    evaluator = Evaluator(
-        Reference(reference, adapter_off=False), task, judge, settings.samples_per_prompt, run.cluster
-    )
+    frozen = Reference(reference, adapter_off=False)
+    evaluator = compared_with(Evaluator(frozen, task, judge, settings.samples_per_prompt, run.cluster), [])
     names = [*map(short_name, settings.model)]
     candidates, records = [], []
     for number, name in enumerate([settings.reference, *settings.model]):
@@ -63,6 +62,7 @@ def evaluate(run: Run[EvalSettings]) -> Summary:
             groups += evaluator(
                 sampler, prompts[span.start : span.stop], [(settings.seed, 0, number, at) for at in span]
             )
+        evaluator = evaluator if number else compared_with(evaluator, groups)
         candidates.append(_candidate(label, groups, _perplexity(run, model, texts), history(name) if number else []))
         records += [_record(label if number else "reference", each) for group in groups for each in group]
         del sampler, model

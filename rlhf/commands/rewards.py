@@ -1,10 +1,13 @@
 """From a run's settings to its reward and its judge."""
 
 import datetime
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from rlhf import data
+from rlhf.commands.evaluator import Evaluated, Evaluator
 from rlhf.commands.models import describe
 from rlhf.config.fields import as_list
 from rlhf.config.schema import EvalSettings, OnlineSettings, ScoreSettings
@@ -39,8 +42,10 @@ def build_reward(
 def _why_no_comparing(settings: Any, role: str, rows: data.Data) -> str | None:
     if isinstance(settings, ScoreSettings):
         return None if rows.kind == "preferences" else "so it can score only a file of preferences"
-    if isinstance(settings, EvalSettings | OnlineSettings):
-        return "which cannot measure a model against another. Use a rubric that grades one {completion}"
+    if isinstance(settings, EvalSettings):
+        return None
+    if isinstance(settings, OnlineSettings):
+        return "which RL cannot validate by. Use it in rlhf pairs or eval, or use a rubric that grades one {completion}"
     return "so samples_per_prompt must be 2 or more" if settings.samples_per_prompt < 2 else None
 
 
@@ -55,11 +60,16 @@ def load_reward(run: Run[Any], role: str = "reward") -> WeightedReward | None:
     return reward
 
 
+def compared_with(evaluator: Evaluator, groups: Sequence[Sequence[Evaluated]]) -> Evaluator:
+    """Its rubrics that compare do so with these episodes. With none, it is measuring the opponents themselves."""
+    opponents = [each.episode.completion for group in groups for each in group]
+    reward, judge = (each and each.against(opponents) for each in (evaluator.task.reward, evaluator.judge))
+    return replace(evaluator, task=replace(evaluator.task, reward=reward), judge=judge)
+
+
 def report_shortened(run: Run[Any], *rewards: WeightedReward | None) -> None:
     if shortened := sum(run.cluster.gather([each.shortened for each in rewards if each])):
-        run.notes["shortened for scoring"] = note = (
-            f"{shortened} texts were shortened to fit a scoring model's context"
-        )
+        run.notes["shortened for scoring"] = note = f"{shortened} texts were shortened to fit a scoring model's context"
         run.say(note)
     if ungraded := sum(run.cluster.gather([each.ungraded for each in rewards if each])):
         run.notes["ungraded"] = note = f"a judge gave no grade in {ungraded} cases, which are left out"

@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 
 import rlhf
@@ -69,7 +70,26 @@ def test_comparisons_score_preferences_and_are_refused_where_there_is_nothing_to
             rlhf.sample(**sampling, reward=rubric, samples_per_prompt=1, out=tmp_path / "sample")
         with pytest.raises(UserError, match="only a file of preferences"):
             rlhf.score(reward=rubric, data=files["demonstrations"], out=tmp_path / "score")
+        with pytest.raises(UserError, match="RL cannot validate"):
+            rlhf.grpo(**sampling, reward=rubric, out=tmp_path / "rl")
         assert not server.requests
         pairs = [{"prompt": f"Q{at}", "chosen": " a" * (2 + at), "rejected": " b"} for at in range(4)]
         rlhf.score(reward=rubric, data=pairs, out=tmp_path / "score")
     assert json.loads((tmp_path / "score" / "run.json").read_text())["finished"]["summary"]["accuracy"] == 1
+
+
+@pytest.mark.parametrize("samples", [1, 5])
+def test_in_eval_a_comparing_judge_sets_the_model_against_the_reference(sampling, model, samples, tmp_path):
+    def length(completions):
+        return [len(text) for text in completions]
+
+    brief = model(stops=list(range(30)), seed=1)
+    settings = sampling | {"model": model(), "reference": brief, "max_prompts": 6, "samples_per_prompt": samples}
+    with serving(prefers_the_longer) as server:
+        rubric = write_rubric(tmp_path / "r.yaml", model="m", endpoint=server.url, **COMPARING)
+        rlhf.evaluate(**settings, reward=length, judge=rubric, out=tmp_path / "run")
+    rows = tiny.read_rows(tmp_path / "run" / "completions.jsonl")
+    for row in rows:
+        opponents = [each["reward"] for each in rows if (each["model"], each["prompt"]) == ("reference", row["prompt"])]
+        assert row["judge"] == pytest.approx(0.5 + 0.3 * np.sign(row["reward"] - np.array(opponents[:4])).mean())
+    assert any(abs(row["judge"] - 0.5) > 0.1 for row in rows if row["model"] != "reference")
