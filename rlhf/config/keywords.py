@@ -54,8 +54,8 @@ class Sampling(TypedDict, total=False):
 
 
 class Interacting(TypedDict, total=False):
-    tools: Place | Callable[..., Any] | Sequence[Place | Callable[..., Any]]
-    environment_factory: Place | Callable[..., Any] | None
+    tools: Place | Function | Sequence[Place | Function]
+    environment_factory: Place | Function | None
     max_turns: int
     max_episode_tokens: int
     tool_timeout: float
