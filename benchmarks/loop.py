@@ -1,6 +1,5 @@
 """Time the commands of the daily loop as whole processes, and `rlhf sample` beside a script around `generate`."""
 
-import json
 import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -17,7 +16,7 @@ SAMPLES = 4
 def parse() -> Namespace:
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["sample", "generate", "run"], help="run: a branch, its export and a report")
-    parser.add_argument("--data", type=Path, required=True, help="a file with a prompt column")
+    parser.add_argument("--data", type=Path, required=True, help="a file with a prompt column of text")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--prompts", type=int, default=32)
     parser.add_argument("--max-new-tokens", type=int, default=256)
@@ -58,8 +57,8 @@ def main() -> None:
         return generate(args)
     with TemporaryDirectory() as name:
         folder = Path(name)
-        prompts = dict.fromkeys(json.dumps(row["prompt"]) for row in read_rows(args.data))
-        write_rows(data := folder / "prompts.jsonl", [{"prompt": json.loads(p)} for p in [*prompts][: args.prompts]])
+        texts = [*dict.fromkeys(row["prompt"] for row in read_rows(args.data))][: args.prompts]
+        write_rows(data := folder / "prompts.jsonl", [{"prompt": [{"role": "user", "content": t}]} for t in texts])
         shared = ["--model", args.model, "--data", data, "--max-new-tokens", args.max_new_tokens]
         first, written = folder / "first", folder / "completions.jsonl"
         if args.what == "sample":
