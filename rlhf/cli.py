@@ -120,6 +120,8 @@ def _add_flags(parser: argparse.ArgumentParser, command: Command) -> None:
                 default = None if command.name == "run" or field.is_required() else usual[name]
                 about = f"{field.description}{f' [{default}]' if default or default == 0 else ''}".replace("%", "%%")
                 _add_flag(group, field.alias or name, field, argparse.SUPPRESS if name in command.hidden else about)
+                if field.alias:
+                    _add_flag(group, name, field, argparse.SUPPRESS)
 
 
 def _add_flag(group: Any, name: str, field: FieldInfo, description: str) -> None:
@@ -138,8 +140,9 @@ def _add_flag(group: Any, name: str, field: FieldInfo, description: str) -> None
 
 
 def _metavar(name: str, field: FieldInfo) -> str:
-    if get_origin(kind := field.annotation) is Literal:
-        return "|".join(get_args(kind))
+    kind = field.annotation
+    if choices := next((each for each in (kind, *get_args(kind)[:1]) if get_origin(each) is Literal), None):
+        return "|".join(get_args(choices)) + "|STEP" * (name == "checkpoint")
     if name == "out" or any(mark in field.metadata for mark in PATHS):
         return "PATH"
     return "NAME=VALUE" if get_origin(kind) is dict else "VALUE"

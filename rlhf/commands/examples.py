@@ -47,7 +47,13 @@ def encode_prompts(
     """The prompts of the run's data, each with room for a whole completion. Something reads these `columns`."""
     longest = run.settings.longest_prompt(policy.backbone.context, run.settings.max_new_tokens)
     source = source or run.data
+    if source is not run.data and (lacking := (_columns(run.data) & {*columns}) - _columns(source)):
+        raise UserError(f"{source.source} lacks the column {min(lacking)}, which data gives your reward or environment")
     return kept(run, source, policy.renderer.encode_prompts(source.prompts(), longest), "prompts", columns)
+
+
+def _columns(source: data.Data) -> set[str]:
+    return {column for prompt in source.prompts() for column in prompt.columns}
 
 
 def at_most(run: Run[SampleSettings | PairsSettings], prompts: list[T]) -> list[T]:

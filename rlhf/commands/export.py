@@ -25,7 +25,7 @@ from rlhf.models import Compute, Policy, RewardModel
 from rlhf.runs import branch
 from rlhf.runs.card import model_card
 from rlhf.runs.identity import check_adapters, differences, model_identity, read_data
-from rlhf.runs.lineage import Lineage, of_checkpoints
+from rlhf.runs.lineage import of_checkpoints
 from rlhf.runtime import migrations
 from rlhf.runtime.checkpoints import State, load_checkpoint
 from rlhf.runtime.console import Terminal
@@ -44,6 +44,7 @@ def export(settings: ExportSettings) -> Path:
     path = branch.find_checkpoint(settings.run, None if isinstance(settings.checkpoint, str) else settings.checkpoint)
     state = load_checkpoint(path, Cluster())  # at once, since a live run deletes it in time
     record, trained = _stored_job(folder)
+    rows = _calibration_data(settings, trained)
     summary = _best(state, trained, folder) if best else {"exported_step": state["step"]}
     out = _destination(settings, folder, summary["exported_step"])
 
@@ -56,7 +57,14 @@ def export(settings: ExportSettings) -> Path:
             _on_hub(HfApi().create_repo, repository, private=settings.private, exist_ok=True)
         lineage = of_checkpoints(folder).child(set(state.get("validated_on", ()) if best else ()))
         with new_folder(out) as staging:
-            _save(model, trained, lineage, staging, settings, compute)
+            if isinstance(model, RewardModel):
+                _save_reward_model(model, trained, rows, staging, _TYPES[settings.dtype], compute)
+                replace(lineage, verdict=ONLY_CHANCE).write(staging)  # nothing has measured these weights
+            elif settings.adapter_only:
+                save_adapter(model, trained, lineage, staging, _TYPES[settings.dtype])
+            else:
+                model.save(staging, _TYPES[settings.dtype])
+                lineage.write(staging)
             write_text(staging / "README.md", model_card(record.identity["command"], plain(trained), {}, summary))
         terminal.say(f"export: step {summary['exported_step']} of {folder} is in {out}")
         if repository:
@@ -84,10 +92,16 @@ def _best(state: State, trained: TrainingSettings, folder: Path) -> dict[str, An
     """What is said of the weights that validation has chosen."""
     state = {**state, **state.get("extra", {})}
     if not state.get("checks"):
-        cause = "it has not been validated yet" if hasattr(trained, "reward") else "only RL keeps its best weights"
+        cause = (
+            "it had not been validated by then (a finished run's choice is in model/)"
+            if hasattr(trained, "reward")
+            else "only RL keeps its best weights"
+        )
         raise UserError(f"{folder} has no best checkpoint, as {cause}: take last, or a step")
     chosen = state.get("chosen") or migrations.chosen_check(state["checks"], getattr(trained, "kl_budget", None))
-    if not (chosen and chosen["step"]):
+    if not chosen:
+        raise UserError(f"the best weights of {folder} were scaled up by an earlier release: take last, or a step")
+    if not chosen["step"]:
         raise UserError(f"so far, the validation of {folder} prefers the starting model: take last, or a step")
     scaled = {"change_scaled_by": chosen["shrink"]} if chosen["shrink"] < 1 else {}
     return {"exported_step": int(chosen["step"]), "exported_because": "validation chose it", **scaled}
@@ -119,21 +133,21 @@ def _load(
     return model
 
 
-def _save(
-    model: Policy | RewardModel, trained: Any, lineage: Lineage, out: Path, settings: ExportSettings, compute: Compute
+def _calibration_data(settings: ExportSettings, trained: TrainingSettings) -> data.Data | None:
+    if isinstance(trained, RewardSettings):
+        return read_data(trained.model_copy(update={"data": settings.data or trained.data}))
+    if settings.data:
+        raise UserError("the setting data would have no effect: only a reward model is calibrated")
+    return None
+
+
+def _save_reward_model(
+    model: RewardModel, trained: Any, rows: Any, out: Path, dtype: torch.dtype | None, compute: Compute
 ) -> None:
-    dtype = _TYPES[settings.dtype]
-    if isinstance(model, RewardModel):
-        items = reward_model.encode(model, trained, read_data(trained)).items
-        train = divided(data.split(items, trained.held_out)[0], trained.batch_size)
-        reward_model.save(model, out, train, dtype)
-        reward_model.calibrated(out, train, trained.seed, compute)
-        replace(lineage, verdict=ONLY_CHANCE).write(out)  # nothing has measured these weights
-    elif settings.adapter_only:
-        save_adapter(model, trained, lineage, out, dtype)
-    else:
-        model.save(out, dtype)
-        lineage.write(out)
+    items = reward_model.encode(model, trained, rows).items
+    train = divided(data.split(items, trained.held_out)[0], trained.batch_size)
+    reward_model.save(model, out, train, dtype)
+    reward_model.calibrated(out, train, trained.seed, compute)
 
 
 def _on_hub(call: Callable[..., Any], repository: str, **options: Any) -> Any:

@@ -39,14 +39,17 @@ def validation_prompts(
 ) -> list[data.EncodedPrompt]:
     """Half of the held-out prompts choose the weights, and the other half stay untouched for the report."""
     settings, kind = run.settings, "that training did not see"
-    prompts = held_out[::2] if settings.eval_data else data.split(held_out, settings.held_out / 2)[0]
+    prompts = data.split(held_out, settings.held_out / 2)[0]
+    if settings.eval_data:  # which only a recipe's report reads
+        prompts = held_out[::2] if run.chained else held_out
     prompts = prompts and unseen(prompts, before.seen | hashes_seen(trained_on))
     if not prompts and (settings.judge or settings.kl_budget):
         prompts, kind = trained_on, "that are also trained on, as too few others were left"
     elif before.unrecorded:
         kind = f"that this run did not train on, though {', '.join(before.unrecorded)} may have"
+    more = f" of {len(prompts)}" * (len(prompts) > _MOST_PROMPTS)
     if prompts := prompts[:_MOST_PROMPTS]:
-        run.notes["validation"] = note = f"{len(prompts)} prompts {kind}"
+        run.notes["validation"] = note = f"{len(prompts)}{more} prompts {kind}"
         run.say(f"validation uses {note}")
     elif settings.eval_data:
         run.say("nothing is validated, as training sees the prompts of eval_data too")
@@ -69,6 +72,7 @@ class RLMonitor:
         self.selection = Selection(weights, loop.pull, self._measure, run.settings.kl_budget)
         self._code_changed_after: list[int] = []
         self._said_cut_off = False
+        self._watched_from = 0  # the step since which `source.constant` holds
 
     def samples(self) -> list[dict[str, Any]]:
         shown = [each for group in self.source.latest[:1] for each in group[:_SAMPLES_LOGGED]]
@@ -86,6 +90,7 @@ class RLMonitor:
             self._validate(steps, is_last=True)  # that step was not known to be the last, or was made with other code
         why = "the last step; too few prompts were held out to compare it with the start"
         summary: Summary = {"steps": steps, "exported_step": steps, "exported_because": why}
+        summary |= {"steps_planned": self.run.settings.steps} if steps < self.run.settings.steps else {}
         if validated := bool(selection.choice.history):
             selection.adopt()
             chosen = selection.choice.chosen
@@ -136,7 +141,8 @@ class RLMonitor:
         """Stops a run whose reward never varies, and names any part of it that does not."""
         run, settings, reward = self.run, self.run.settings, self.source.task.reward
         count = settings.prompts_per_step * settings.samples_per_prompt
-        if count < 2 or step != min(settings.steps, max(_STEPS_TO_VARY, -(-_COMPLETIONS_TO_VARY // count))):
+        step, steps = step - self._watched_from, settings.steps - self._watched_from
+        if count < 2 or step != min(steps, max(_STEPS_TO_VARY, -(-_COMPLETIONS_TO_VARY // count))):
             return
         alike = f"all completions of a {'prompt' if settings.samples_per_prompt > 1 else 'step'} the same score"
         if "reward" in self.source.constant and step > _STEPS_OF_A_TRIAL:
@@ -158,12 +164,13 @@ class RLMonitor:
             "code": code_of(self.run.identity),
             "code_changed_after": self._code_changed_after,
             "constant": sorted(self.source.constant),
+            "watched_from": self._watched_from,
         }
 
     def load_state_dict(self, state: State) -> None:
         """Scores are compared only with others from the same code. Those of format 1 may be the judge's."""
         weights = {key.removeprefix(CHOSEN): each.clone() for key, each in state.items() if key.startswith(CHOSEN)}
-        self.source.constant = set(state.get("constant", ()))
+        self.source.constant, self._watched_from = set(state.get("constant", ())), state.get("watched_from", 0)
         self._code_changed_after = state.get("code_changed_after", [])
         if state.get("code") == code_of(self.run.identity):
             history = tuple(Validation(**each) for each in state["checks"])

@@ -5,6 +5,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,7 @@ def as_settings(given: Mapping[str, Any], folder: Path) -> tuple[dict[str, Any],
         from rlhf.models import in_memory
 
         pair = value, tokenizer if name in ("model", "reference") else None
-        loaded[place := folder / f"model-{in_memory.digest(*pair)}"] = pair
+        loaded[place := folder / f"model-{in_memory.digest(*pair)[:16]}"] = pair
         return str(place)
 
     values |= {name: named(name, value) for name, value in values.items() if name in MODELS}
@@ -71,11 +72,14 @@ def _configs(out: Path) -> list[Path]:
 def _write(model: Any, tokenizer: Any, place: Path) -> None:
     """Every process of a job does this, and the first to finish has its way."""
     from rlhf.models import in_memory
+    from rlhf.runs.lineage import read_lineage
 
     with writing(place):
         place.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=place.parent, prefix=".") as scratch:
             in_memory.write(model, tokenizer, partial := Path(scratch, place.name))
+            if model.name_or_path and not (partial / "adapter_config.json").exists():
+                replace(read_lineage(model.name_or_path), base=None).write(partial)
             if (config := partial / "adapter_config.json").exists():  # it names a base inside by its whole path
                 before, after = (json.dumps(str(each))[1:-1] for each in (partial, place))
                 config.write_text(config.read_text(encoding="utf-8").replace(before, after), encoding="utf-8")

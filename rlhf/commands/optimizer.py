@@ -17,6 +17,8 @@ def make_updater(
         f"training {what if settings.lora_rank else 'all weights'} ({trained:,} of {total:,} parameters) for "
         f"{steps} steps, at a learning rate of {settings.learning_rate:g} on a {settings.schedule} schedule"
     )
+    if (settings.warmup or 0) >= steps:
+        run.say(f"the warm-up of {settings.warmup:g} steps outlasts the run, so that rate is never reached")
     return Updater(
         [ParameterGroup("model", trainable, settings.learning_rate, settings.weight_decay), *others],
         schedule=learning_rate_schedule(settings.schedule, steps, settings.warmup),

@@ -34,6 +34,7 @@ class Fit(Generic[T]):
     """What is left of supervised training once its models are freed."""
 
     steps: int
+    steps_planned: int
     lineage: Lineage
     held_out: list[T]  # whose prompts neither this model nor an ancestor trains on
     at_start: dict[str, float]  # figures of the first ROWS_TO_WATCH of those, if asked for
@@ -81,7 +82,7 @@ def fit(
     monitor = HeldOutMonitor(run, objective, held_out[:ROWS_TO_WATCH])
     at_start = monitor.figures() if measure_start else {}
     Trainer(run, loop, steps, monitor, lineage).train()
-    return Fit(loop.steps_done, lineage, held_out, at_start)
+    return Fit(loop.steps_done, steps, lineage, held_out, at_start)
 
 
 @torch.no_grad()
@@ -104,6 +105,7 @@ def summarise(run: Run[Any], fitted: Fit[Any], figures: Mapping[str, float], tro
         run.say(f"{kind.replace('_', '-')} " + ", ".join(f"{name} {value:.3f}" for name, value in figures.items()))
     why = f"the last step, though {trouble}" if trouble else "the last step"
     summary = {"steps": fitted.steps, "exported_step": fitted.steps, "exported_because": why}
+    summary |= {"steps_planned": fitted.steps_planned} if fitted.steps < fitted.steps_planned else {}
     return summary | {f"{kind}_{name}": value for name, value in figures.items()}
 
 

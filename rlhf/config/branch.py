@@ -6,6 +6,7 @@ from typing import Any
 
 from rlhf.config.files import read_config
 from rlhf.errors import UserError
+from rlhf.runtime.storage import saved_checkpoints
 
 
 def run_folder(place: str | Path) -> Path:
@@ -32,7 +33,10 @@ def saved_config(folder: Path) -> dict[str, Any]:
     return {name: value for name, value in read_config(path).items() if name not in ("out", "from_checkpoint")}
 
 
-def inherited(place: str | Path, job: str) -> dict[str, Any]:
+def inherited(place: str | Path, job: str, out: Any) -> dict[str, Any]:
+    """Once the branch in `out` has begun, it keeps its own settings, whatever becomes of the run that it left."""
+    if isinstance(out, str | Path) and saved_checkpoints((own := Path(out).expanduser()) / "checkpoints"):
+        return saved_config(own) if job_of(own) == job else {}
     if (other := job_of(folder := run_folder(place))) != job:
         raise UserError(f"{folder} is a run of {other}, so {job} cannot branch from it: pass its model/ as --model")
     return saved_config(folder)

@@ -234,6 +234,7 @@ class Export(TypedDict, total=False):
     adapter_only: bool
     dtype: Literal["auto", "fp32", "bf16", "fp16"]
     out: Place | None
+    data: Data
     push_to_hub: str | None
     private: bool
 
@@ -280,6 +281,8 @@ class Run(TypedDict, total=False):
     save_minutes: float
     reward_timeout: float
     chat_template_kwargs: dict[str, Any]
+    lora_alpha: float | None
+    lora_targets: str | Sequence[str]
     algorithm: Literal[
         "ppo", "grpo", "rloo", "reinforce++", "dr_grpo", "dapo", "gspo", "reinforce", "reinforce_baseline", "a2c"
     ]

@@ -31,13 +31,13 @@ class Penalizing(BaseModel, use_attribute_docstrings=True):
     """KL penalty"""
 
     kl_coef: NonNegative = 0.05
-    """Reward lost for each nat of KL. With kl_budget, the starting value: then 0 by default, which estimates it."""
+    """Reward lost for each nat of KL. With kl_budget it is only a starting value, which by default is estimated."""
     kl_budget: Positive | None = None
-    """Nats a completion that the model may move. The run then finds the coefficient."""
+    """The most KL to the starting model, in nats a completion. The run then steers kl_coef to meet it."""
     kl_placement: KLPlacement = _GRPO.kl_placement
     """Charge the KL in the reward, which gives its true gradient, or in the loss, as the GRPO paper does."""
     sft_data: Annotated[Source | None, Mark.DATA] = None
-    """Demonstrations whose loss is mixed into every update, prompts_per_step rows at a time. Not mapped by columns."""
+    """Demonstrations to mix into every update, prompts_per_step rows at a time. --columns does not apply."""
     sft_coef: Positive = 0.1
     """The weight of the loss on sft_data."""
 
@@ -80,13 +80,13 @@ class Choosing(BaseModel, use_attribute_docstrings=True):
     minibatches: Size = _GRPO.minibatches
     """Updates in each pass."""
     clip_low: Annotated[float, Field(gt=0, lt=1)] = _GRPO.clip_low
-    """The ratio is clipped at 1 minus this."""
+    """With several updates a step, the ratio is clipped at 1 minus this."""
     clip_high: Positive = _GRPO.clip_high
-    """The ratio is clipped at 1 plus this."""
+    """With several updates a step, the ratio is clipped at 1 plus this."""
     target_kl: Positive | None = _GRPO.target_kl
-    """A step's updates stop once approx_kl, in nats a token, passes this."""
+    """With several updates a step, they stop once approx_kl, in nats a token, passes this."""
     discount: Share = _GRPO.discount
-    """The factor on a reward for each token that it lies ahead."""
+    """Gamma: a reward that comes n tokens later counts gamma to the n times."""
     entropy_coef: NonNegative = _GRPO.entropy_coef
     """Bonus for each nat of a token's entropy."""
     dynamic_sampling: bool = _GRPO.dynamic_sampling

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, create_model, model_validator
+from pydantic import BeforeValidator, Field, create_model, model_validator
 from pydantic import NonNegativeFloat as NonNegative
 from pydantic import NonNegativeInt as Count
 from pydantic import PositiveFloat as Positive
@@ -99,7 +99,7 @@ class EvalSettings(
     max_prompts: Size = 256
     """The most prompts to use."""
     text: Annotated[Source | None, Mark.DATA] = None
-    """Held-out demonstrations or plain text for perplexity. By default those in data. Not mapped by columns."""
+    """Held-out demonstrations or plain text for perplexity. By default those in data. --columns does not apply."""
 
 
 class SampleSettings(Settings, Reading, Writing, Sampling, Decoding, Rewarding, Interacting, Templating, Running):
@@ -168,12 +168,18 @@ class ReportSettings(Settings):
     """The HTML file to write."""
 
 
+def _step_number(value: Any) -> Any:
+    if isinstance(value, str) and value not in ("last", "best") and not value.removeprefix("step-").isdigit():
+        raise UserError(f"checkpoint is {value!r}: it should be last, best or a step's number")
+    return value.removeprefix("step-") if isinstance(value, str) else value
+
+
 class ExportSettings(Settings):
     """Write a model from a checkpoint of a live, stopped or finished run."""
 
     run: Location
     """The run's folder, or one of its checkpoints."""
-    checkpoint: Literal["last", "best"] | Size = "last"
+    checkpoint: Annotated[Literal["last", "best"] | Size, BeforeValidator(_step_number)] = "last"
     """last, a step's number, or best: the weights that RL's validation has chosen so far."""
     adapter_only: bool = False
     """Write the LoRA adapter for peft, in place of the merged model."""
@@ -181,6 +187,8 @@ class ExportSettings(Settings):
     """The type of the written weights. auto is that of the starting model, and fp32 for an adapter."""
     out: Location | None = None
     """A new or empty folder. By default one in the run's exports/."""
+    data: Annotated[Several[Source], Mark.DATA] = Field(default=[])
+    """A reward model's training data, which calibrates it, if that has moved or was in memory."""
     push_to_hub: str | None = None
     """A repository on the Hugging Face Hub to upload the export to, as owner/name."""
     private: bool = True
@@ -210,13 +218,16 @@ class RecipeSettings(Settings):
     """The folder to copy it to."""
 
 
+COMPANIONS = [["data", "split", "columns"], ["reward", "reward_weight", "reward_label"], ["judge", "judge_label"]]
+"""In each, the later settings describe the first, and mean nothing for another value of it."""
+
 STAGES = ("sft", "pairs", "reward", "rl", "eval")
 EVERY_STAGE = [
     *("seed", "steps", "learning_rate", "lora_rank", "held_out", "max_length", "max_new_tokens", "temperature"),
     *("precision", "micro_batch_tokens", "activation_checkpointing", "save_every", "trackers", "trust_remote_code"),
     *("speedups", "kv_cache_tokens", "save_minutes", "reward_timeout"),
 ]
-POLICY_STAGES = ["chat_template_kwargs"]  # a reward model may have another template, and the report takes RL's
+POLICY_STAGES = ["chat_template_kwargs", "lora_alpha", "lora_targets"]  # a reward model may be of another family
 RL_ONLY = ["algorithm", "prompts_per_step", "samples_per_prompt", "kl_coef", "kl_budget"]
 
 _online = OnlineSettings.model_fields

@@ -7,6 +7,12 @@ from pydantic import BaseModel, ConfigDict, model_validator
 from rlhf.errors import UserError
 
 
+class IdleSetting(UserError):
+    def __init__(self, name: str, reason: str) -> None:
+        super().__init__(f"the setting {name} would have no effect: {reason}")
+        self.name = name
+
+
 class Settings(BaseModel):
     """A command, and each of its groups, may define two methods, which the functions below collect.
 
@@ -28,7 +34,7 @@ class Settings(BaseModel):
         usual = defaults(type(self), dict(self))
         for name, reason in idle(self).items():
             if getattr(self, name) != usual[name]:
-                raise UserError(f"the setting {name} would have no effect: {reason}")
+                raise IdleSetting(name, reason)
         return self
 
 

@@ -62,7 +62,7 @@ class HoldingOut(BaseModel, use_attribute_docstrings=True):
     held_out: Annotated[float, Field(ge=0, lt=1)] = 0.1
     """Share of prompts kept out of training. Every command picks the same ones. With eval_data, 0."""
     eval_data: Annotated[Source | None, Mark.DATA] = None
-    """Held-out data of its own, read with the same columns."""
+    """Separate data to validate on, with the same columns as data. RL takes up to 64 of its prompts."""
     eval_split: str | None = None
     """The split of eval_data."""
 

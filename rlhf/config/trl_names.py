@@ -2,11 +2,9 @@
 
 from collections.abc import Collection
 
-_BATCH = "batch_size prompts_per_step"
 _OURS = {
     **dict.fromkeys(["model_name_or_path", "model_name"], "model"),
     **dict.fromkeys(["train_dataset", "dataset_name"], "data"),
-    **dict.fromkeys(["per_device_train_batch_size", "gradient_accumulation_steps", "generation_batch_size"], _BATCH),
     **dict.fromkeys(["max_completion_length", "response_length"], "max_new_tokens"),
     **dict.fromkeys(["max_prompt_length", "max_seq_length"], "max_length"),
     **dict.fromkeys(["num_iterations", "num_ppo_epochs"], "update_epochs"),
@@ -15,7 +13,7 @@ _OURS = {
     **dict.fromkeys(["reward_funcs", "reward_model", "reward_model_path"], "reward"),
     **dict.fromkeys(["warmup_steps", "warmup_ratio"], "warmup"),
     **dict.fromkeys(["bf16", "fp16", "dtype", "torch_dtype"], "dtype precision"),
-    **dict.fromkeys(["max_steps", "total_episodes"], "steps"),
+    "max_steps": "steps",
     **dict.fromkeys(["lora_target_modules", "target_modules"], "lora_targets"),
     **dict.fromkeys(["lora_r", "use_peft"], "lora_rank"),
     **dict.fromkeys(["stop_strings", "stop_token"], "stop"),
@@ -26,7 +24,7 @@ _OURS = {
     "dataset_train_split": "split",
     "dataset_test_split": "eval_split",
     "dataset_text_field": "columns",
-    "num_train_epochs": "epochs steps",
+    "num_train_epochs": "epochs",
     "num_generations": "samples_per_prompt",
     "beta": "kl_coef",
     "ref_model": "reference",
@@ -50,8 +48,14 @@ _OURS = {
     "do_sample": "greedy",
 }
 _ADVICE = {
+    **dict.fromkeys(
+        ["per_device_train_batch_size", "gradient_accumulation_steps", "generation_batch_size"],
+        "a whole step's size is batch_size, or in RL prompts_per_step times samples_per_prompt",
+    ),
+    "total_episodes": "that is steps times prompts_per_step times samples_per_prompt",
     "resume_from_checkpoint": "the same command resumes, and --from branches",
     "processing_class": "in Python, pass tokenizer beside a loaded model",
+    "num_train_epochs": "RL counts steps",
     "lora_dropout": "dropout is always off",
     **dict.fromkeys(["push_to_hub", "hub_model_id"], "see `rlhf export --push-to-hub`"),
     **dict.fromkeys(["logging_steps", "log_completions"], "every step is logged, with some of its completions"),

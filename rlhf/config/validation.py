@@ -3,17 +3,19 @@
 import difflib
 import inspect
 import textwrap
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
-from rlhf.algorithms import spelled_out
+from rlhf.algorithms import PRESETS, spelled_out
 from rlhf.config import branch, trl_names
 from rlhf.config.commands import COMMANDS, Command
 from rlhf.config.fields import Mark, marked
 from rlhf.config.paths import relocate
-from rlhf.config.settings import Settings, idle, implied
+from rlhf.config.schema import COMPANIONS
+from rlhf.config.settings import IdleSetting, Settings, idle, implied
 from rlhf.errors import UserError
 
 S = TypeVar("S", bound=Settings)
@@ -29,14 +31,53 @@ def resolve(command: Command, file: dict[str, Any], flags: dict[str, Any]) -> An
     file, flags = by_name(kind, file), by_name(kind, flags)
     origin = (file | flags).get("from_checkpoint")
     if isinstance(origin, str | Path) and "from_checkpoint" in kind.model_fields and not _is_saved(file):
-        file, flags = branch.inherited(origin, command.job), overridden(kind, file, flags)
-        if command.name == command.algorithm and file.get("algorithm") in COMMANDS:
+        flags = overridden(kind, file, flags)
+        file = _inherited(command, origin, flags)
+        if _replaces_algorithm(command, file.get("algorithm")):
             flags = {"algorithm": command.algorithm} | flags
-    named = {"algorithm": command.algorithm} if command.algorithm else {}
-    settings: Any = validate(kind, overridden(kind, named | file, flags))
+    file = ({"algorithm": command.algorithm} if command.algorithm else {}) | file
+    settings = _without_idle(kind, file, flags)
     if command.name == command.algorithm and settings.algorithm in COMMANDS.keys() - {command.name}:
         raise UserError(f"the command is {command.name}, but the setting algorithm is {settings.algorithm}")
     return settings
+
+
+def _inherited(command: Command, origin: str | Path, flags: dict[str, Any]) -> dict[str, Any]:
+    """A branch's default settings. Those that describe a reward or data stay behind if it names another."""
+    saved = branch.inherited(origin, command.job, flags.get("out"))
+    for first, *others in COMPANIONS:
+        if first in flags.keys() & command.settings.model_fields and _spelled(
+            command.settings, first, flags[first]
+        ) != saved.get(first):
+            saved = {name: value for name, value in saved.items() if name not in others}
+    return saved
+
+
+def _spelled(kind: type[Settings], name: str, value: Any) -> Any:
+    """One setting as a run would save it."""
+    field = kind.model_fields[name]
+    with suppress(ValidationError):  # which is reported with any others
+        value = TypeAdapter(field.rebuild_annotation()).validate_python(relocate({name: value}, Path.cwd())[name])
+    return plain_value(value)
+
+
+def _replaces_algorithm(command: Command, saved: str | None) -> bool:
+    """`rlhf grpo` and `ppo` go on with a variant of theirs, such as dapo or a2c, and replace any other."""
+    if command.name != command.algorithm or saved not in PRESETS:
+        return False
+    is_variant = saved not in COMMANDS and PRESETS[saved].needs_critic == PRESETS[command.name].needs_critic
+    return command.name == "rloo" or not is_variant
+
+
+def _without_idle(kind: type[Settings], file: dict[str, Any], flags: dict[str, Any]) -> Any:
+    """A saved setting that had its effect, and loses it to the flags, is dropped. Any other idle one is refused."""
+    try:
+        return validate(kind, overridden(kind, file, flags))
+    except IdleSetting as error:
+        if error.name in flags or not _is_saved(file):
+            raise
+        validate(kind, {"out": "."} | file)
+        return _without_idle(kind, {name: value for name, value in file.items() if name != error.name}, flags)
 
 
 def by_name(kind: type[Settings], values: dict[str, Any]) -> dict[str, Any]:
@@ -68,7 +109,7 @@ def validate(kind: type[S], values: dict[str, Any], prefix: str = "") -> S:
 def _hint(name: str, kind: type[Settings]) -> str:
     if hint := trl_names.hint(name, kind.model_fields):
         return f" ({hint})"
-    close = difflib.get_close_matches(name, kind.model_fields, n=1)
+    close = difflib.get_close_matches(name, kind.model_fields, n=1, cutoff=0.7)
     return f" (did you mean {close[0]}?)" if close else ""
 
 

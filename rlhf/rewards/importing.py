@@ -34,6 +34,8 @@ def names_code(spec: str) -> bool:
 
 def import_object(spec: str, role: str = "reward") -> Any:
     """The function or class that `file.py:name` or `module:name` names. `role` is what errors call it."""
+    if "<lambda>" in spec or "<locals>" in spec:
+        raise UserError(f"the {role} {spec} was an object in a program, and has no name to load it by: pass it again")
     if not _SPEC.fullmatch(spec):
         raise UserError(f"cannot load the {role} {spec}: name it as file.py:name or module:name")
     place, name = spec.rsplit(":", 1)

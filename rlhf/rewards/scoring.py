@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -10,7 +12,7 @@ from rlhf.data.examples import Content, Prompt
 from rlhf.data.messages import MessageReader
 from rlhf.data.turns import as_reply
 from rlhf.errors import UserError
-from rlhf.models import Compute
+from rlhf.models import Compute, in_memory
 from rlhf.rewards.completion import Completion
 from rlhf.rewards.total import WeightedReward
 from rlhf.runtime.console import Terminal
@@ -28,18 +30,21 @@ def score_texts(
 ) -> list[float]:
     """The reward of each completion, as training would compute it, or NaN where there is none.
 
-    `reward` is anything that `--reward` takes, and `label` a classifier's label. A completion or a prompt is a string
-    or a list of messages. `prompts` has one for each completion, or is one string for all. Without prompts, the last
-    message of a conversation is scored as the reply to those before it. `columns` has a value for each completion
-    under each name, for functions and rubrics. `device` is a GPU by default, if there is one.
+    `reward` is anything that `--reward` takes or a loaded model, and `label` a classifier's label. A completion or a
+    prompt is a string or a list of messages. `prompts` has one for each completion, or is one string for all. Without
+    prompts, the last message of a conversation is scored as the reply to those before it. `columns` has a value for
+    each completion under each name, for functions and rubrics. `device` is a GPU by default, if there is one.
     """
     rows = _completions(completions, prompts, columns or {})
     if not rows:
         return []
     device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     compute = Compute(device, trust_remote_code=trust_remote_code, say=Terminal().say)
-    spec = reward if callable(reward) else os.fspath(reward)
-    loaded = WeightedReward.load([spec], compute, labels=[label] if label else (), columns=[*(columns or ())])
+    with TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        if hasattr(reward, "save_pretrained"):
+            in_memory.write(reward, None, reward := Path(scratch, "model"))
+        spec = reward if callable(reward) else os.fspath(reward)
+        loaded = WeightedReward.load([spec], compute, labels=[label] if label else (), columns=[*(columns or ())])
     if loaded.compares and len({id(each.prompt) for each in rows}) == len(rows):
         raise UserError(f"the judge {loaded.names[0]} compares completions, so it needs two or more for each prompt")
     scores = [score.total for score in loaded(rows)]

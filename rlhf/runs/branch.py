@@ -14,6 +14,7 @@ from rlhf.runtime.checkpoints import State
 from rlhf.runtime.folder import Identity, Record, RunFolder, read_run
 from rlhf.runtime.storage import checkpoint_name, read_lines, saved_checkpoints
 
+_DATA_ORDER = {"data", "batch_size", "seed", "held_out", "max_length"}
 _KL_SETTINGS = {"kl_coef", "kl_budget"}
 _KL_UNITS = {"reward", "reward code", "reward_weight", "advantage_scale"}  # in which a budget's coefficient was found
 
@@ -63,6 +64,22 @@ def ancestry(run: Run[TrainingSettings]) -> Lineage:
     return run.on_main(lambda: of_checkpoints(path.parents[1] if path else run.out))
 
 
+def check_length(run: Run[TrainingSettings], checkpoint: Path, done: int, steps: int) -> None:
+    """`steps` counts the `done` before the branch too, which must not come as a surprise."""
+    if done >= steps:
+        raise UserError(
+            f"{checkpoint.parents[1]} is already at step {done}, and the branch would end at step {steps}: "
+            "give it more --steps, or name an earlier checkpoint"
+        )
+    reordered = run.on_main(lambda: _differences(run, checkpoint)).keys() & _DATA_ORDER
+    if reordered and run.settings.steps is None:
+        raise UserError(
+            f"with another {min(reordered)}, epochs cannot be counted from the first run's start: give the branch "
+            f"--steps, which includes the {done} that are done"
+        )
+    run.say(f"branching from {checkpoint}, for steps {done + 1} to {steps}")
+
+
 def adapted(run: Run[TrainingSettings], checkpoint: Path, stored: State, fresh: State) -> State:
     """The stored state, but `fresh` in those parts that no longer hold under the branch's settings."""
     changed = run.on_main(lambda: _differences(run, checkpoint)).keys()
@@ -70,6 +87,9 @@ def adapted(run: Run[TrainingSettings], checkpoint: Path, stored: State, fresh: 
         return stored
     kept = {key: value for key, value in stored.items() if key in ("step", "draws", "skipped") or "/model." in key}
     kept = {key: value for key, value in kept.items() if not key.startswith("chosen/")}  # under other settings
+    if "chosen" in fresh:  # in their place, the weights at the branch compete with the start and all later ones
+        kept |= {"chosen": {"step": stored["step"], "shrink": 1.0}, "watched_from": stored["step"]}
+        kept |= {key.replace("weight/", "chosen/", 1): kept[key] for key in stored if key.startswith("weight/model.")}
     critic = {key for key in fresh if "/critic." in key}
     if critic == {key for key in stored if "/critic." in key}:
         kept |= {key: stored[key] for key in critic}

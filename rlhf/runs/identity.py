@@ -1,6 +1,7 @@
 """What makes a job the same job, so that its folder may be resumed or its results kept."""
 
 import json
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -52,6 +53,9 @@ def identity(
 
 def read_data(settings: JobSettings, name: str = "data") -> data.Data:
     """The data that a setting names. `columns` maps the main data, and the held-out data that goes with it."""
+    for source in as_list(getattr(settings, name)):
+        if isinstance(source, str) and re.fullmatch(r"<\w+ of [\d,]+ rows?>", source):
+            raise UserError(f"the run's {name} was in memory, as a {source[1:-1]}: pass it again")
     if name in ("data", "eval_data"):
         split = getattr(settings, name.replace("data", "split"))
         return data.load(getattr(settings, name), columns=settings.columns, split=split)

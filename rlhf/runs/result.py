@@ -42,4 +42,5 @@ def what_was_exported(summary: Mapping[str, Any]) -> str:
     if "exported_step" not in summary:
         return ""
     why = f" ({summary['exported_because']})" if "exported_because" in summary else ""
+    why += f", where a callback ended a run of {summary['steps_planned']}" if "steps_planned" in summary else ""
     return f"exported step {summary['exported_step']} of {summary['steps']}{why}; "

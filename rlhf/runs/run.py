@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+from rlhf.config.branch import run_folder
 from rlhf.config.commands import Command
 from rlhf.config.common import Running
 from rlhf.config.fields import Mark, as_list, marked
@@ -22,9 +23,9 @@ from rlhf.runs.identity import changes, check_adapters, code_of, identity, read_
 from rlhf.runs.result import Result, Summary, what_was_exported
 from rlhf.runtime import garbage
 from rlhf.runtime.console import Terminal
-from rlhf.runtime.folder import Record, RunFolder
+from rlhf.runtime.folder import Record, RunFolder, read_run
 from rlhf.runtime.signals import interruptible
-from rlhf.runtime.storage import writing
+from rlhf.runtime.storage import saved_checkpoints, writing
 
 S = TypeVar("S", bound=JobSettings, covariant=True)
 T = TypeVar("T")
@@ -163,6 +164,11 @@ class Run(Generic[S]):
             self.folder.check_outputs()
             self.folder.lock()
         done = self._holds_result()
+        if (origin := getattr(self.settings, "from_checkpoint", None)) and not saved_checkpoints(
+            self.out / "checkpoints"
+        ):
+            parent = read_run(run_folder(origin)) or self.folder.record  # a branch renders text as that run did
+            self.folder.record.date, self.folder.record.first_format = parent.date, parent.first_format
         return self.folder.record, done
 
     def _holds_result(self) -> bool:

@@ -162,11 +162,14 @@ class Trainer:
         state: State = {"logs": {}}
         if path := own[-1] if own else origin:
             state = migrations.checkpoint_state(load_checkpoint(path, run.cluster), list(self.loop.updater.named))
-            if state["step"] > self.steps:
+            if origin:
+                branch.check_length(run, origin, state["step"], self.steps)
+            elif state["step"] > self.steps:
                 raise UserError(
                     f"{path.parents[1]} is already at step {state['step']}, past the {self.steps} asked for"
                 )
-            run.say(f"branching from {path}" if origin else f"resuming after step {state['step']}")
+            else:
+                run.say(f"resuming after step {state['step']}")
             self.load_state_dict(branch.adapted(run, origin, state, self.state_dict()) if origin else state)
             run.saved_step = 0 if origin else state["step"]
 

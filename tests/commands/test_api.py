@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 import rlhf
 from rlhf.errors import UserError
+from rlhf.runs.lineage import read_lineage
 from tests import tiny
 
 
@@ -76,7 +77,7 @@ def test_a_callback_ends_a_run_cleanly(jobs, command, tmp_path):
     settings = jobs[command] | {"schedule": "constant", "held_out": 0.4}
     result = getattr(rlhf, command)(**settings | {"steps": 9}, callbacks=[enough], out=tmp_path / "stopped")
     short = getattr(rlhf, command)(**settings | {"steps": 2}, out=tmp_path / "short")
-    assert [row["step"] for row in result.history] == [1, 2] and result.summary == short.summary
+    assert [row["step"] for row in result.history] == [1, 2] and result.summary == short.summary | {"steps_planned": 9}
     torch.testing.assert_close(tiny.weights(result.out), tiny.weights(short.out), atol=0, rtol=0)
 
 
@@ -109,7 +110,7 @@ def test_eval_data_is_measured_and_all_of_data_trains(jobs, command, tmp_path, c
     [
         ("max_completion_length", "is max_new_tokens here"),
         ("beta", "is kl_coef here"),
-        ("per_device_train_batch_size", "is prompts_per_step here"),
+        ("per_device_train_batch_size", "prompts_per_step times samples_per_prompt"),
         ("top_p", "the model's own distribution"),
     ],
 )
@@ -132,3 +133,32 @@ def test_no_class_tree_is_deeper_than_two():
         if kind.__module__ == each.__name__
     }
     assert max(map(depth, classes)) == 2
+
+
+def test_eval_data_needs_the_columns_that_the_reward_reads(rl, tmp_path):
+    rows = [{"prompt": f"Sum {number}:", "answer": number} for number in range(9)]
+    settings = rl | {"data": rows, "reward": lambda answer: answer, "eval_data": [{"prompt": "Other:"}]}
+    with pytest.raises(UserError, match="lacks the column answer"):
+        rlhf.grpo(**settings, out=tmp_path)
+
+
+def test_a_loaded_model_keeps_its_record_and_scores_as_its_folder_does(jobs, scoring, tmp_path):
+    folder = rlhf.reward(**jobs["reward"], out=tmp_path / "reward").model
+    loaded = AutoModelForSequenceClassification.from_pretrained(folder)
+    assert rlhf.score_texts(loaded, ["a", "bc"], "Q") == rlhf.score_texts(folder, ["a", "bc"], "Q")
+    rlhf.score(reward=loaded, data=jobs["reward"]["data"], out=tmp_path / "score")
+    (copy,) = (tmp_path / "score" / "inputs").iterdir()
+    assert read_lineage(str(copy)) == read_lineage(str(folder))
+
+
+def test_what_was_in_memory_is_asked_for_again(jobs, tmp_path):
+    rows = tiny.read_rows(jobs["reward"]["data"])
+    result = rlhf.reward(**jobs["reward"] | {"data": rows}, out=tmp_path / "reward")
+    with pytest.raises(UserError, match="data was in memory"):
+        rlhf.export(result.out)
+    assert (rlhf.export(result.out, data=rows) / "config.json").read_text() == (
+        result.model / "config.json"
+    ).read_text()
+    first = rlhf.grpo(**jobs["grpo"] | {"reward": lambda completions: [*map(len, completions)]}, out=tmp_path / "rl")
+    with pytest.raises(UserError, match="pass it again"):
+        rlhf.grpo(from_checkpoint=first.out, steps=5, out=tmp_path / "branch")

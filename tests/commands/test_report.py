@@ -150,7 +150,7 @@ def test_a_folder_without_curves_is_refused_with_the_cause(make_run):
 
 def test_the_advice_names_real_settings():
     flags = set(re.findall(r"--(?:no-(?=speedups))?([a-z][a-z-]+)", page(symptoms.__file__)))
-    assert {flag.replace("-", "_") for flag in flags} - OnlineSettings.model_fields.keys() <= {"epochs", "tool_timeout"}
+    assert {flag.replace("-", "_") for flag in flags} - OnlineSettings.model_fields.keys() <= {"epochs"}
 
 
 def test_it_imports_no_slow_library(make_run):
