@@ -13,6 +13,7 @@ from rlhf.control.schedule import Decay
 from rlhf.control.solvers import (
     action_values,
     discounted_returns,
+    finite_horizon_values,
     greedy_policy,
     greedy_values,
     policy_evaluation,
@@ -20,6 +21,7 @@ from rlhf.control.solvers import (
     q_value_iteration,
     value_iteration,
 )
+from rlhf.control.text_gridworld import TextGridWorld
 
 __all__ = [
     "CARTPOLE",
@@ -36,10 +38,12 @@ __all__ = [
     "Result",
     "Settings",
     "Stop",
+    "TextGridWorld",
     "action_values",
     "control_preset",
     "discounted_returns",
     "evaluate",
+    "finite_horizon_values",
     "greedy_policy",
     "greedy_values",
     "plot_learning_curves",

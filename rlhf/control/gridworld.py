@@ -21,10 +21,12 @@ class GridWorld(MDPEnv):
 
     A layout is rows of `S` (start), `.` (free), `#` (wall), `G` (+1) and `X` (−1), or those rows in one
     string, separated by white space. With probability `slip` a move goes to its left or right instead,
-    equally often. A move into a wall or off the edge leaves the state unchanged.
+    equally often. A move into a wall or off the edge leaves the state unchanged. Every move costs `move_cost`.
     """
 
-    def __init__(self, layout: str | Sequence[str] = LAYOUT, slip: float = 0.0, max_steps: int = 100) -> None:
+    def __init__(
+        self, layout: str | Sequence[str] = LAYOUT, slip: float = 0.0, max_steps: int = 100, move_cost: float = 0.0
+    ) -> None:
         check_fractions(slip=slip)
         rows = layout.split() if isinstance(layout, str) else list(layout)
         self.cells = "".join(rows)
@@ -34,7 +36,7 @@ class GridWorld(MDPEnv):
             raise UserError(f"A layout is made of S . # G X, but this one has {sorted(unknown)}.")
         if self.cells.count(START) != 1:
             raise UserError(f"A layout needs exactly one S, but this one has {self.cells.count(START)}.")
-        self.shape, self.slip = (len(rows), len(rows[0])), slip
+        self.shape, self.slip, self.move_cost = (len(rows), len(rows[0])), slip, move_cost
         outcomes = {
             (state, action): self._outcomes(state, action)
             for state, cell in enumerate(self.cells)
@@ -79,7 +81,10 @@ class GridWorld(MDPEnv):
     def _outcomes(self, state: int, action: int) -> list[Outcome]:
         chances = {0: 1 - self.slip, -1: self.slip / 2, 1: self.slip / 2}
         ends = {turn: self._neighbour(state, (action + turn) % len(MOVES)) for turn in chances}
-        return [Outcome(chances[turn], end, REWARDS.get(self.cells[end], 0.0)) for turn, end in ends.items()]
+        return [
+            Outcome(chances[turn], end, REWARDS.get(self.cells[end], 0.0) - self.move_cost)
+            for turn, end in ends.items()
+        ]
 
     def _neighbour(self, state: int, action: int) -> int:
         (height, width), (down, right) = self.shape, MOVES[action]

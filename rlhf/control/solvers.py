@@ -11,7 +11,7 @@ from scipy import sparse
 from scipy.sparse.linalg import spsolve
 
 from rlhf.control.mdp import FiniteMDP
-from rlhf.control.validation import check_fractions, check_positive
+from rlhf.control.validation import check_counts, check_fractions, check_positive
 from rlhf.errors import UserError
 
 
@@ -60,6 +60,15 @@ def value_iteration(mdp: FiniteMDP, discount: float, tolerance: float = 1e-10) -
         return greedy_values(action_values(mdp, values, discount))
 
     return _fixed_point(backup, np.zeros(mdp.num_states), discount, tolerance)
+
+
+def finite_horizon_values(mdp: FiniteMDP, steps: int, discount: float = 1.0) -> np.ndarray:
+    """V* when only `steps` steps remain: that many rounds of value iteration."""
+    check_counts(steps=steps)
+    values = np.zeros(mdp.num_states)
+    for _ in range(steps):
+        values = greedy_values(action_values(mdp, values, discount))
+    return values
 
 
 def q_value_iteration(mdp: FiniteMDP, discount: float, tolerance: float = 1e-10) -> np.ndarray:

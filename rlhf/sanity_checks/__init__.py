@@ -13,7 +13,7 @@ from rlhf.runtime import garbage
 from rlhf.runtime.console import Terminal
 from rlhf.runtime.process import quiet_libraries, single_threaded
 from rlhf.runtime.storage import writing
-from rlhf.sanity_checks import classic, language
+from rlhf.sanity_checks import classic, language, text_grid
 
 _ROW = "{:<47}{:>15}{:>13}  {}"
 
@@ -29,6 +29,7 @@ def run_checks(settings: SanitySettings) -> None:
         classic.advantages(),
         classic.grid_learners(seed, grid_curves),
         language.optima(seed),
+        text_grid.checks(seed, full=settings.full),
         classic.cartpole(seed, cartpole_curves) if settings.full else (),
     )
     terminal.say(_ROW.format("Check", "Expected", "Measured", ""))

@@ -3,18 +3,14 @@
 The policy that maximises reward − β KL is proportional to reference × exp(reward / β).
 """
 
-import copy
 import math
 from itertools import product
-from typing import Any
 
 import torch
-from tokenizers import Tokenizer, models, pre_tokenizers
 from torch import Tensor
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-from rlhf.data import EncodedPrompt, Ids, Prompt, Renderer
-from rlhf.models import Compute, Lora, Policy, Reference
+from rlhf.data import EncodedPrompt, Ids, Prompt
+from rlhf.sanity_checks.tiny import TinyModel
 
 WORDS = ("<stop>", "a", "b", "c")
 HORIZON = 3
@@ -40,29 +36,14 @@ def reward(prompts: list[str], completion_ids: list[list[int]]) -> list[float]:
     return [math.log(votes(ids[prompt], tuple(reply))) for prompt, reply in zip(prompts, completion_ids, strict=True)]
 
 
-class EnumerableTask:
-    """A policy and its reference on the real engine and the best device, and exact answers from transformers."""
+class EnumerableTask(TinyModel):
+    """Its exact answers come from transformers."""
 
     def __init__(self, seed: int) -> None:
-        tokenizer = Tokenizer(models.WordLevel({word: at for at, word in enumerate(WORDS)}, unk_token="a"))
-        tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-        renderer = Renderer(PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=WORDS[0]))
-        sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
-        torch.manual_seed(seed)
-        self.stock = LlamaForCausalLM(LlamaConfig(vocab_size=len(WORDS), initializer_range=0.1, **sizes)).eval()
-        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        compute = Compute(device, "fp32", micro_batch_tokens=8192, say=print)
-        copies = (copy.deepcopy(self.stock).to(device).requires_grad_(False) for _ in range(2))
-        self.policy = Policy(next(copies), renderer, compute, Lora(0))
-        self.reference = Reference(Policy(next(copies), renderer, compute), adapter_off=False)
+        super().__init__(WORDS, seed)
         self.rewards = torch.tensor([[votes(prompt.ids, reply) for reply in REPLIES] for prompt in PROMPTS]).log()
         with torch.no_grad():
             self.reference_logprobs = self.logprobs()
-
-    def stock_model(self) -> Any:
-        """The policy's present weights in an unmodified model."""
-        self.stock.load_state_dict(self.policy.model.state_dict())
-        return self.stock
 
     def logprobs(self) -> Tensor:
         """[prompts, replies]: the policy's log-probability of every reply."""

@@ -7,15 +7,12 @@ from itertools import permutations
 from rlhf.algorithms import PRESETS, Algorithm
 from rlhf.data import Comparison, EncodedComparison, Pair, Transcript
 from rlhf.distributed.cluster import Cluster
-from rlhf.generation import Sampler
-from rlhf.models.critic import SharedCritic
 from rlhf.rewards.function import FunctionReward
 from rlhf.rewards.total import WeightedReward
 from rlhf.rollout import Task
 from rlhf.sanity_checks.enumerable import HORIZON, KL_COEF, PROMPTS, REPLIES, EnumerableTask, reward, votes
 from rlhf.sanity_checks.outcome import Outcome
-from rlhf.train.kl_control import KLControl
-from rlhf.train.language import LanguageAgent, PromptSource
+from rlhf.sanity_checks.tiny import Training
 from rlhf.train.offline import PairwiseLoss, implicit_rewards
 from rlhf.train.online import OnlineLoop
 from rlhf.train.supervised import SupervisedLoop
@@ -30,17 +27,9 @@ _STEPS, _SAMPLES, _LEARNING_RATE = 200, 64, 2e-3
 
 
 def online_loop(task: EnumerableTask, algorithm: Algorithm, seed: int) -> OnlineLoop[Transcript]:
-    policy = task.policy
-    critic = (
-        SharedCritic(policy.backbone.config.hidden_size, policy.backbone.device) if algorithm.needs_critic else None
-    )
-    trained = {"model": policy.weights, "critic": critic}
-    groups = [ParameterGroup(name, each.trainable, _LEARNING_RATE) for name, each in trained.items() if each]
-    agent, rewards = LanguageAgent(policy, critic, 1.0, Cluster()), WeightedReward([FunctionReward(reward, ())])
-    sampler = Sampler(policy, keeps_states=algorithm.needs_critic)
-    source = PromptSource(agent, sampler, task.reference, Task(rewards, HORIZON), PROMPTS, len(PROMPTS), _SAMPLES, seed)
-    updater = Updater(groups, schedule=linear_decay(_STEPS))
-    return OnlineLoop(agent, source, algorithm, updater, kl=KLControl(KL_COEF), seed=seed)
+    replies = Task(WeightedReward([FunctionReward(reward, ())]), HORIZON)
+    training = Training(algorithm, _STEPS, len(PROMPTS), _SAMPLES, _LEARNING_RATE, KL_COEF)
+    return task.online_loop(replies, PROMPTS, training, seed)
 
 
 def dpo_loop(task: EnumerableTask) -> SupervisedLoop[EncodedComparison]:
