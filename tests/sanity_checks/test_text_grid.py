@@ -5,10 +5,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from rlhf.cli import main
 from rlhf.rollout import Episode, rollout
 from rlhf.rollout.session import Session
 from rlhf.sanity_checks import text_grid
 from rlhf.sanity_checks.text_grid import GRID, OPTIMUM, PROMPT, TOLERANCE, TRAINING
+from tests import tiny
 
 
 def test_no_fixed_list_of_moves_passes_and_random_moves_lose():
@@ -29,7 +31,8 @@ def test_the_exact_return_is_the_mean_of_real_episodes():
     task, seeds = replace(loop.source.task, greedy=True), [(seed,) for seed in range(300)]
     returns = [each.score.total for (each,) in rollout(loop.source.sampler, task, [PROMPT] * len(seeds), seeds, 1)]
     error = np.std(returns) / len(returns) ** 0.5
-    assert text_grid.greedy_return(model) == pytest.approx(np.mean(returns), abs=3 * error + 1e-9)
+    assert len(set(returns)) > 3
+    assert text_grid.greedy_return(model) == pytest.approx(np.mean(returns), abs=3 * error)
 
 
 @pytest.mark.parametrize(
@@ -59,3 +62,12 @@ def test_observations_that_come_a_turn_late_are_caught(monkeypatch):
 def test_the_full_check_needs_four_of_five_seeds(misses, passed, monkeypatch):
     monkeypatch.setattr(text_grid, "trained_return", lambda name, seed: OPTIMUM * (0.94 if seed < misses else 0.96))
     assert text_grid.reaches_optimum("ppo", 0, full=True).passed == passed
+
+
+def test_users_can_name_it_as_their_environment(tmp_path):
+    tiny.save(model := tmp_path / "model")
+    tiny.write_rows(data := tmp_path / "rows.jsonl", [{"prompt": "Reach G."}])
+    settings = {"model": model, "data": data, "out": tmp_path / "out", "max_new_tokens": 2}
+    assert main(["sample", *tiny.flags(settings), "--environment", "rlhf.control:TextGridWorld"]) == 0
+    episode = tiny.read_rows(tmp_path / "out" / "completions.jsonl")[0]
+    assert episode["prompt"] == "Reach G.\n@../.#./X.G\n" and episode["turns"] > 1
