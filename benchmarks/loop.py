@@ -2,6 +2,7 @@
 
 import sys
 from argparse import ArgumentParser, Namespace
+from itertools import groupby
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -16,7 +17,7 @@ SAMPLES = 4
 def parse() -> Namespace:
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["sample", "generate", "run"], help="run: a branch, its export and a report")
-    parser.add_argument("--data", type=Path, required=True, help="a file with a prompt column of text")
+    parser.add_argument("--data", type=Path, required=True, help="a file with a prompt column")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--prompts", type=int, default=32)
     parser.add_argument("--max-new-tokens", type=int, default=256)
@@ -57,8 +58,9 @@ def main() -> None:
         return generate(args)
     with TemporaryDirectory() as name:
         folder = Path(name)
-        texts = [*dict.fromkeys(row["prompt"] for row in read_rows(args.data))][: args.prompts]
-        write_rows(data := folder / "prompts.jsonl", [{"prompt": [{"role": "user", "content": t}]} for t in texts])
+        prompts = [prompt for prompt, _ in groupby(row["prompt"] for row in read_rows(args.data))][: args.prompts]
+        turns = ([{"role": "user", "content": each}] if isinstance(each, str) else each for each in prompts)
+        write_rows(data := folder / "prompts.jsonl", [{"prompt": each} for each in turns])
         shared = ["--model", args.model, "--data", data, "--max-new-tokens", args.max_new_tokens]
         first, written = folder / "first", folder / "completions.jsonl"
         if args.what == "sample":
