@@ -8,6 +8,7 @@ from typing import Any
 
 from rlhf import data
 from rlhf.commands.evaluator import Evaluator
+from rlhf.commands.rewards import compared_with
 from rlhf.config.schema import OnlineSettings
 from rlhf.core.masked import finite_mean
 from rlhf.rewards.total import WeightedReward
@@ -68,6 +69,8 @@ class RLMonitor:
         self.run, self.source, self.loop, self.prompts = run, source, loop, prompts
         count = min(_MOST_COMPLETIONS_A_PROMPT, _COMPLETIONS // max(len(prompts), 1))
         self._evaluator = Evaluator(source.reference, source.task, judge, count, run.cluster)
+        self._lacks_opponents = any(each and each.compares for each in (source.task.reward, judge))
+        self._seeds = [(run.settings.seed, 0, index) for index in range(len(prompts))]
         weights = source.agent.policy.weights.trainable
         self.selection = Selection(weights, loop.pull, self._measure, run.settings.kl_budget)
         self._code_changed_after: list[int] = []
@@ -108,12 +111,17 @@ class RLMonitor:
         settings = self.run.settings
         worth_it = len(self.prompts) >= _FEWEST_PROMPTS or settings.judge or settings.kl_budget
         due = step % settings.eval_every == 0 or (is_last and (worth_it or step > settings.eval_every))
-        return self._figures(self.selection.validate(step), "eval") if self.prompts and due else {}
+        if not (self.prompts and due):
+            return {}
+        if self._lacks_opponents:  # a rubric that compares does so with the starting model's completions
+            with self.selection.at_start():
+                groups = compared_with(self._evaluator, [])(self.source.sampler, self.prompts, self._seeds)
+            self._evaluator, self._lacks_opponents = compared_with(self._evaluator, groups), False
+        return self._figures(self.selection.validate(step), "eval")
 
     def _measure(self, step: int, shrink: float) -> Validation:
         """Every validation uses the same random numbers, so that they differ mostly by their weights."""
-        seeds = [(self.run.settings.seed, 0, index) for index in range(len(self.prompts))]
-        groups = self._evaluator(self.source.sampler, self.prompts, seeds)
+        groups = self._evaluator(self.source.sampler, self.prompts, self._seeds)
         flat = [each for group in groups for each in group]
         return Validation(
             step,

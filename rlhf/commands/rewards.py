@@ -10,7 +10,7 @@ from rlhf import data
 from rlhf.commands.evaluator import Evaluated, Evaluator
 from rlhf.commands.models import describe
 from rlhf.config.fields import as_list
-from rlhf.config.schema import EvalSettings, OnlineSettings, ScoreSettings
+from rlhf.config.schema import EvalSettings, ScoreSettings
 from rlhf.errors import UserError
 from rlhf.models import Compute
 from rlhf.rewards.model import ModelReward
@@ -42,10 +42,8 @@ def build_reward(
 def _why_no_comparing(settings: Any, role: str, rows: data.Data) -> str | None:
     if isinstance(settings, ScoreSettings):
         return None if rows.kind == "preferences" else "so it can score only a file of preferences"
-    if isinstance(settings, EvalSettings):
+    if isinstance(settings, EvalSettings) or role == "judge":
         return None
-    if isinstance(settings, OnlineSettings):
-        return "which RL cannot validate by. Use it in rlhf pairs or eval, or use a rubric that grades one {completion}"
     return "so samples_per_prompt must be 2 or more" if settings.samples_per_prompt < 2 else None
 
 

@@ -93,6 +93,8 @@ def _constant(run: Course) -> Iterator[Symptom]:
         if not len(values := run.history[name]):
             yield Symptom("constant", f"{name} gave no score in {steps:,} steps.", advice, True)
         elif len(values) >= FEWEST_STEPS and np.allclose(values, values[0], rtol=1e-9, atol=0):
+            if np.isclose(values[0], 0.5) and run.history.lately("equal_groups") < 1:
+                continue  # it varies within groups: those of a judge that compares always average a half
             # A part that every completion earns, such as a format's, is harmless beside one that rises.
             is_problem = name == "reward" or values[0] == 0 or run.is_stuck
             yield Symptom("constant", f"{name} was {values[0]:.3g} in every step.", advice, bool(is_problem))

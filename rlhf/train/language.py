@@ -81,7 +81,7 @@ class PromptSource:
 
     def collect(self, draw: int) -> Draw[Transcript]:
         prompts, cluster, stopwatch = self.drawn(draw), self.agent.cluster, Stopwatch()
-        shortened = self._shortened
+        before = self._troubles
         costs = [len(prompt.ids) + self.samples_per_prompt * self.horizon for prompt in prompts]
         groups = cluster.map(lambda mine: self._play(draw, {at: prompts[at] for at in mine}, stopwatch), costs)
         self.latest = [[episode for episode, _ in group] for group in groups]
@@ -97,13 +97,16 @@ class PromptSource:
         metrics |= _means([each.turns.counts for each in episodes if each.turns])
         for name in episodes[0].score.parts:
             metrics[f"reward/{name}"] = finite_mean([each.score.parts[name] for each in episodes])
-        if shortened := sum(cluster.gather([self._shortened - shortened])):
-            metrics["shortened_for_reward"] = shortened
+        for name, count in self._troubles.items():
+            if added := sum(cluster.gather([count - before[name]])):
+                metrics[name] = added
         return Draw([experience for group in groups for _, experience in group], metrics | stopwatch.seconds)
 
     @property
-    def _shortened(self) -> int:
-        return self.task.reward.shortened if self.task.reward else 0
+    def _troubles(self) -> dict[str, int]:
+        """What scoring has had to shorten or leave out so far in this process, by the names of its metrics."""
+        reward = self.task.reward
+        return {"shortened_for_reward": reward.shortened, "ungraded": reward.ungraded} if reward else {}
 
     def _play(
         self, draw: int, prompts: dict[int, EncodedPrompt], stopwatch: Stopwatch

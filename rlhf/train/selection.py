@@ -2,7 +2,8 @@
 
 import math
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import scipy
@@ -81,6 +82,17 @@ class Selection:
             with held():
                 self._load(live)
         return present
+
+    @contextmanager
+    def at_start(self) -> Iterator[None]:
+        """The policy is the starting model meanwhile."""
+        live = self._copy()
+        try:
+            self.shrink(0.0)
+            yield
+        finally:
+            with held():
+                self._load(live)
 
     def adopt(self) -> None:
         self._load(self.choice.weights) if self.choice.weights else self.shrink(0.0)

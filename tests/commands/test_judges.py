@@ -70,8 +70,6 @@ def test_comparisons_score_preferences_and_are_refused_where_there_is_nothing_to
             rlhf.sample(**sampling, reward=rubric, samples_per_prompt=1, out=tmp_path / "sample")
         with pytest.raises(UserError, match="only a file of preferences"):
             rlhf.score(reward=rubric, data=files["demonstrations"], out=tmp_path / "score")
-        with pytest.raises(UserError, match="RL cannot validate"):
-            rlhf.grpo(**sampling, reward=rubric, out=tmp_path / "rl")
         assert not server.requests
         pairs = [{"prompt": f"Q{at}", "chosen": " a" * (2 + at), "rejected": " b"} for at in range(4)]
         rlhf.score(reward=rubric, data=pairs, out=tmp_path / "score")
@@ -93,3 +91,18 @@ def test_in_eval_a_comparing_judge_sets_the_model_against_the_reference(sampling
         opponents = [each["reward"] for each in rows if (each["model"], each["prompt"]) == ("reference", row["prompt"])]
         assert row["judge"] == pytest.approx(0.5 + 0.3 * np.sign(row["reward"] - np.array(opponents[:4])).mean())
     assert any(abs(row["judge"] - 0.5) > 0.1 for row in rows if row["model"] != "reference")
+
+
+def test_rl_by_comparisons_is_validated_against_the_start_also_after_a_resume(rl, tmp_path):
+    with serving(lambda question: answer("?") if "Item 40" in question else prefers_the_longer(question)) as server:
+        rubric = write_rubric(tmp_path / "r.yaml", model="m", endpoint=server.url, **COMPARING)
+        settings = rl | {"reward": rubric, "steps": 2, "eval_every": 1, "max_new_tokens": 3}
+        settings |= {"eval_data": [{"prompt": "Other:"}], "learning_rate": 0.1}
+        rlhf.grpo(**settings, out=tmp_path / "whole")
+        with pytest.raises(ZeroDivisionError):
+            rlhf.grpo(**settings, out=tmp_path / "resumed", save_every=1, callbacks=[lambda row: 1 / (2 - row["step"])])
+        rlhf.grpo(**settings, out=tmp_path / "resumed")
+    rows = tiny.metrics(tmp_path / "whole")
+    assert rows == tiny.metrics(tmp_path / "resumed")
+    assert [row["reward"] for row in rows] == pytest.approx([0.5, 0.5]) and any("ungraded" in row for row in rows)
+    assert all(abs(row["eval_reward"] - 0.5) > 0.005 for row in rows)
