@@ -202,7 +202,7 @@ class SanitySettings(Settings):
     """Check the algorithms against exact answers."""
 
     full: bool = False
-    """Add the CartPole runs."""
+    """Add the CartPole runs, and five seeds of the text grid world."""
     out: Location | None = None
     """A folder for plots."""
     seed: Count = 0
