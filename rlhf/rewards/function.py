@@ -4,19 +4,17 @@ import asyncio
 import copy
 import inspect
 import math
-import threading
-from collections.abc import Callable, Collection, Coroutine, Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cache, partial
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any
 
 from rlhf.errors import UserError
 from rlhf.rewards.completion import Completion
+from rlhf.rewards.event_loop import run_async
 from rlhf.rewards.failures import explain
 from rlhf.runtime.signals import TimeIsUp, unswallowed, within
 
-T = TypeVar("T")
 _ALWAYS = ("prompts", "completions", "completion_ids")
 _LOGGERS = ("log_extra", "log_metric")
 _NO_STATE = (
@@ -116,29 +114,6 @@ class FunctionReward:
 @dataclass(frozen=True)
 class _Raised:
     error: BaseException
-
-
-def run_async(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Waits for it, also under a notebook's own event loop. A stop signal or a time limit cancels it."""
-    future = asyncio.run_coroutine_threadsafe(coroutine, _event_loop())
-    try:
-        return future.result()
-    finally:
-        future.cancel()
-
-
-@cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """One loop for all calls, since clients and semaphores bind to the first that they meet."""
-    loop = asyncio.new_event_loop()
-
-    def serve() -> None:
-        while True:
-            with suppress(SystemExit, KeyboardInterrupt):  # these end the loop before its task can report them
-                loop.run_forever()
-
-    threading.Thread(target=serve, daemon=True).start()
-    return loop
 
 
 def _argument(name: str, completion: Completion) -> Any:

@@ -4,16 +4,19 @@ import asyncio
 import ctypes
 import inspect
 import threading
-from collections.abc import Awaitable, Callable
+import time
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from queue import SimpleQueue
 from typing import Any
 
-from rlhf.rewards.function import run_async
+from rlhf.rewards.event_loop import event_loop
 from rlhf.runtime.signals import TimeIsUp
 
 _Work = Callable[[], Any]
+_SECONDS_TO_YIELD = 1.0  # for a coroutine that has timed out
+_LOOP_LOCK = threading.Lock()  # calls that start together must not each make a loop
 
 
 class CallFailed(Exception):
@@ -39,42 +42,85 @@ class Worker:
         if stopping and stopping.done():
             raise CallFailed
         if self._thread is None:
-            self._thread = threading.Thread(target=_serve, args=(self._queue, self._timeout), daemon=True)
+            self._thread = threading.Thread(target=_serve, args=(self._queue,), daemon=True)
             self._thread.start()
         outcome: Future[Any] = Future()
+        deadline = time.monotonic() + self._timeout
         self._queue.put((work, outcome))
-        wait([outcome, *filter(None, [stopping])], min(self._timeout, threading.TIMEOUT_MAX), FIRST_COMPLETED)
-        if not outcome.done():
-            thread = ctypes.c_ulong(self._thread.ident or 0)
-            # A loop that never ends would take the GIL from decoding for the rest of the run.
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(TimeIsUp))
+        if not _arrives(outcome, deadline, stopping):
+            _interrupt(self._thread)  # a loop that never ends would take the GIL from decoding for the rest of the run
             self.stop()
             raise CallFailed
-        if (error := outcome.exception()) is not None:
-            raise CallFailed(None if isinstance(error, TimeIsUp) else error)
-        return outcome.result()
+        result = _result(outcome)
+        return _awaited(result, deadline, stopping) if inspect.isawaitable(result) else result
 
     def stop(self) -> None:
         self._queue.put(None)
         self._queue, self._thread = SimpleQueue(), None
 
 
-def _serve(queue: SimpleQueue[tuple[_Work, Future[Any]] | None], timeout: float) -> None:
+def _serve(queue: SimpleQueue[tuple[_Work, Future[Any]] | None]) -> None:
     with suppress(TimeIsUp):
         for work, outcome in iter(queue.get, None):
-            try:
-                result = work()
-                outcome.set_result(run_async(_within(timeout, result)) if inspect.isawaitable(result) else result)
-            except BaseException as error:
-                if not outcome.done():
-                    outcome.set_exception(error)
+            with _failure_kept(outcome):
+                outcome.set_result(work())
 
 
-async def _within(seconds: float, awaitable: Awaitable[Any]) -> Any:
+def _awaited(awaitable: Awaitable[Any], deadline: float, stopping: Future[None] | None) -> Any:
+    outcome: Future[Any] = Future()
+    started: list[tuple[asyncio.Task[Any] | None, threading.Thread]] = []
+    given_up = threading.Event()
+
+    async def run() -> None:
+        if given_up.is_set():  # it was queued behind a call that blocked, and would have nobody to stop it
+            asyncio.ensure_future(awaitable).cancel()
+            return
+        started.append((asyncio.current_task(), threading.current_thread()))
+        with _failure_kept(outcome):
+            outcome.set_result(await awaitable)
+
+    with _LOOP_LOCK:
+        loop = event_loop()
+    running = asyncio.run_coroutine_threadsafe(run(), loop)
+    if _arrives(outcome, deadline, stopping):
+        return _result(outcome)
+    given_up.set()
+    running.cancel()
+    for task, thread in started:  # one that never awaits cannot be cancelled, and would hold up every later call
+        if _blocks(task, loop):
+            _interrupt(thread)
+            if _blocks(task, loop):
+                event_loop.cache_clear()
+    raise CallFailed
+
+
+def _blocks(task: asyncio.Task[Any] | None, loop: asyncio.AbstractEventLoop) -> bool:
+    yielded = threading.Event()
+    loop.call_soon_threadsafe(yielded.set)
+    return not yielded.wait(_SECONDS_TO_YIELD) and asyncio.current_task(loop) is task
+
+
+def _interrupt(thread: threading.Thread) -> None:
+    """Raises TimeIsUp at its next line of Python."""
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(TimeIsUp))
+
+
+def _arrives(outcome: Future[Any], deadline: float, stopping: Future[None] | None) -> bool:
+    seconds = min(deadline - time.monotonic(), threading.TIMEOUT_MAX)
+    wait([outcome, *filter(None, [stopping])], seconds, FIRST_COMPLETED)
+    return outcome.done()
+
+
+@contextmanager
+def _failure_kept(outcome: Future[Any]) -> Iterator[None]:
     try:
-        async with asyncio.timeout(seconds) as limit:
-            return await awaitable
-    except TimeoutError:
-        if limit.expired():
-            raise TimeIsUp from None
-        raise
+        yield
+    except BaseException as error:
+        if not outcome.done():
+            outcome.set_exception(error)
+
+
+def _result(outcome: Future[Any]) -> Any:
+    if (error := outcome.exception()) is not None:
+        raise CallFailed(None if isinstance(error, TimeIsUp) else error)
+    return outcome.result()

@@ -8,6 +8,7 @@ import sqlite3
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 
 import pytest
@@ -19,6 +20,7 @@ from rlhf.generation import Sampler
 from rlhf.models import Policy
 from rlhf.rewards.function import FunctionReward
 from rlhf.rewards.total import WeightedReward
+from rlhf.rollout.worker import Worker
 from rlhf.runtime.signals import interruptible
 from tests import tiny
 from tests.rollout.scripted import CONTROL_TOKENS, call, interaction, play
@@ -116,6 +118,27 @@ def test_a_loop_that_never_ends_is_ended(speaking):
 
     play(speaking(TEXT, [call(TEXT, "spin"), "."]), tools=[spin], timeout=0.2)
     assert left.wait(30)
+
+
+@pytest.mark.parametrize("spins", [True, False])
+def test_an_async_call_that_never_awaits_holds_up_no_later_one(spins):
+    over = threading.Event()
+
+    async def block():
+        while not over.wait(0.01 if spins else None):
+            pass
+
+    async def loop():
+        return asyncio.get_running_loop()
+
+    first = Worker(30).call(loop)
+    try:
+        with ThreadPoolExecutor() as pool:
+            for blocked in [pool.submit(Worker(0.3).call, block) for _ in range(2)]:
+                assert blocked.exception().error is None
+        assert (Worker(5).call(loop) is first) == spins
+    finally:
+        over.set()
 
 
 def test_a_tool_that_never_works_stops_the_run(speaking, monkeypatch):

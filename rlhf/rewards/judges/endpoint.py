@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.errors import UserError
-from rlhf.rewards.function import run_async
+from rlhf.rewards.event_loop import run_async
 from rlhf.rewards.judges.answers import expected_score
 from rlhf.rewards.judges.cache import Cache, key_of
 from rlhf.rewards.judges.quoting import Case, question
