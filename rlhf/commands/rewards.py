@@ -61,8 +61,8 @@ def load_reward(run: Run[Any], role: str = "reward") -> WeightedReward | None:
 def compared_with(evaluator: Evaluator, groups: Sequence[Sequence[Evaluated]]) -> Evaluator:
     """Its rubrics that compare do so with these episodes. With none, it is measuring the opponents themselves."""
     opponents = [each.episode.completion for group in groups for each in group]
-    reward, judge = (each and each.against(opponents) for each in (evaluator.task.reward, evaluator.judge))
-    return replace(evaluator, task=replace(evaluator.task, reward=reward), judge=judge)
+    reward, judge = (each and each.against(opponents) for each in (evaluator.task.given_reward, evaluator.judge))
+    return replace(evaluator, task=replace(evaluator.task, given_reward=reward), judge=judge)
 
 
 def report_shortened(run: Run[Any], *rewards: WeightedReward | None) -> None:

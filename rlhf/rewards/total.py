@@ -30,7 +30,7 @@ class Score:
 
 class WeightedReward:
     def __init__(self, rewards: Sequence[Reward], weights: Sequence[float] = ()) -> None:
-        self.rewards, self._weights = rewards, weights or [1.0] * len(rewards)
+        self.rewards, self.weights = rewards, weights or [1.0] * len(rewards)
         names = [reward.name for reward in rewards]
         self.names = [name if names.count(name) == 1 else f"{name}_{at + 1}" for at, name in enumerate(names)]
 
@@ -103,12 +103,12 @@ class WeightedReward:
         With none, a group stands in for them: it gets the scores that it would get if it had been given here.
         """
         rewards = [replace(each, opponents=opponents) if isinstance(each, Judge) else each for each in self.rewards]
-        return WeightedReward(rewards, self._weights)
+        return WeightedReward(rewards, self.weights)
 
     @property
     def logit_scale(self) -> float | None:
         """For a lone reward model, what turns a difference of totals back into its Bradley-Terry log-odds."""
-        match self.rewards, self._weights:
+        match self.rewards, self.weights:
             case [ModelReward() as model], [weight] if weight > 0 and model.reward_model.model.config.num_labels == 1:
                 return model.reward_model.calibration.deviation / weight
         return None
@@ -121,7 +121,7 @@ class WeightedReward:
         totals = [0.0] * len(completions)
         scored: set[int] = set()
         parts: list[dict[str, float]] = [{} for _ in completions]
-        for reward, name, weight in zip(self.rewards, self.names, self._weights, strict=True):
+        for reward, name, weight in zip(self.rewards, self.names, self.weights, strict=True):
             scores = reward(completions)
             applies = {id(each.prompt) for each, score in zip(completions, scores, strict=True) if score is not None}
             scored |= applies

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from rlhf.errors import UserError
 from rlhf.rewards.completion import Completion
@@ -20,9 +21,9 @@ class EnvironmentReward:
 
 @dataclass(frozen=True)
 class Task:
-    """How episodes are sampled and scored. An environment's own reward joins `reward`. With neither, scores are NaN."""
+    """How episodes are sampled and scored. With no `reward`, scores are NaN."""
 
-    reward: WeightedReward | None
+    given_reward: WeightedReward | None
     max_new_tokens: int  # in each turn
     temperature: float = 1.0
     greedy: bool = False  # take the likeliest token; log-probs are then at temperature 1
@@ -32,13 +33,14 @@ class Task:
     def __post_init__(self) -> None:
         if "" in self.stop:
             raise UserError("a stop string cannot be empty")
-        rewards, weights = (self.reward.rewards, self.reward._weights) if self.reward else ((), ())
-        if (
-            self.interaction
-            and self.interaction.has_reward
-            and (own := EnvironmentReward(self.interaction.name)) not in rewards
-        ):
-            object.__setattr__(self, "reward", WeightedReward([*rewards, own], [*weights, 1.0]))
+
+    @cached_property
+    def reward(self) -> WeightedReward | None:
+        """`given_reward`, plus the environment's own if it has one."""
+        if not (self.interaction and self.interaction.has_reward):
+            return self.given_reward
+        rewards, weights = (self.given_reward.rewards, self.given_reward.weights) if self.given_reward else ((), ())
+        return WeightedReward([*rewards, EnvironmentReward(self.interaction.name)], [*weights, 1.0])
 
     def scores(self, completions: Sequence[Completion]) -> list[Score]:
         return self.reward(completions) if self.reward and completions else [self.no_score] * len(completions)
