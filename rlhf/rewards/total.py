@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from rlhf.core.masked import finite_mean
+from rlhf.data.examples import Prompt
 from rlhf.errors import UserError
 from rlhf.models import Compute, RewardModel
 from rlhf.models.loading import short_name
@@ -119,25 +120,30 @@ class WeightedReward:
         If it gives None for only some, those get no total: a zero in its place would rank them falsely.
         """
         totals = [0.0] * len(completions)
-        scored: set[int] = set()
+        groups, scored = [_group(each.prompt) for each in completions], set()
         parts: list[dict[str, float]] = [{} for _ in completions]
         for reward, name, weight in zip(self.rewards, self.names, self.weights, strict=True):
             scores = reward(completions)
-            applies = {id(each.prompt) for each, score in zip(completions, scores, strict=True) if score is not None}
+            applies = {group for group, score in zip(groups, scores, strict=True) if score is not None}
             scored |= applies
             for row, score in enumerate(scores):
                 parts[row][name] = score if score is not None and math.isfinite(score) else math.nan
-                if id(completions[row].prompt) in applies:
+                if groups[row] in applies:
                     totals[row] += weight * parts[row][name]
         logs = [function.logged for function in self._functions]
         extra = {name: values for logged in logs for name, values in logged.columns.items()}
         metrics = {name: finite_mean(values) for logged in logs for name, values in logged.metrics.items()}
         return [
             Score(
-                totals[row] if id(each.prompt) in scored else math.nan,
+                totals[row] if group in scored else math.nan,
                 parts[row] if len(self.rewards) > 1 else {},
                 {name: values[row] for name, values in extra.items()},
                 metrics,
             )
-            for row, each in enumerate(completions)
+            for row, group in enumerate(groups)
         ]
+
+
+def _group(prompt: Prompt) -> tuple[int, int]:
+    """Episodes of one row are ranked against each other, even if their first observations differ."""
+    return id(prompt.origin or prompt.content), id(prompt.columns)

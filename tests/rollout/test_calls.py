@@ -233,6 +233,22 @@ def test_an_environments_methods_are_its_tools_and_its_reward_joins_the_others(s
     assert busy.completion.environment is None
 
 
+def test_a_missing_reward_is_no_zero_beside_episodes_that_began_differently(speaking):
+    numbers = count()
+
+    class Dealer:
+        def reset(self):
+            self.card = next(numbers)
+            return f" {self.card}"
+
+        def get_reward(self):
+            return -5 if self.card else None
+
+    reward = WeightedReward([FunctionReward(lambda completions: [1] * len(completions), ())])
+    episodes = play(speaking(TEXT, ["."]), samples=2, environment_factory=Dealer, reward=reward, concurrent_calls=1)
+    assert [each.score.total for each in episodes] == pytest.approx([math.nan, -4], nan_ok=True)
+
+
 def test_calls_run_side_by_side(speaking):
     plain, together = threading.Barrier(3), asyncio.Barrier(6)
 
