@@ -4,6 +4,7 @@ import json
 import re
 import unicodedata
 from collections.abc import Mapping
+from itertools import dropwhile, islice
 from typing import Any
 
 from rlhf.data.examples import Message
@@ -13,9 +14,9 @@ from rlhf.rewards.judges.rubric import QUOTED, Rubric
 Case = Mapping[str, Any]
 """What a judge is to grade: a value for each placeholder of its rubric."""
 
-_OUR_TAG = re.compile(rf"[\s/\\]*({'|'.join(QUOTED)}|system|user|assistant|tool|call)(?!\w)", re.IGNORECASE)
+_OUR_TAG = re.compile(rf"({'|'.join(QUOTED)}|system|user|assistant|tool|call)(?!\w)", re.IGNORECASE)
 _ANGLE = re.compile("[<＜﹤‹〈⟨]")
-_TAG_CHARACTERS = 64
+_BEFORE_A_NAME, _NAME_CHARACTERS = re.compile(r"[\s/\\]"), 16
 # An endpoint's tokenizer is unknown, so these are the forms that the common model families give their control tokens.
 _CONTROL_TOKEN = re.compile(
     r"<(?=[|｜]|\w+\|>|/?(s|bos|eos|pad|unk|sop|think|SYS|(start|end)_of_\w+|tool_\w+|seed:\w+|SPECIAL_\d+)>)"
@@ -61,8 +62,9 @@ def _inert(text: str) -> str:
     text = text.replace(BREAK, "").encode(errors="replace").decode()
 
     def escaped(angle: re.Match[str]) -> str:
-        after = unicodedata.normalize("NFKC", text[angle.end() : angle.end() + _TAG_CHARACTERS])
-        visible = "".join(each for each in after if unicodedata.category(each) not in ("Cf", "Cc", "Mn"))
-        return "&lt;" if _OUR_TAG.match(visible) else angle[0]
+        after = (each for at in range(angle.end(), len(text)) for each in unicodedata.normalize("NFKC", text[at]))
+        visible = (each for each in after if unicodedata.category(each) not in ("Cf", "Cc", "Mn"))
+        name = "".join(islice(dropwhile(_BEFORE_A_NAME.match, visible), _NAME_CHARACTERS))
+        return "&lt;" if _OUR_TAG.match(name) else angle[0]
 
     return _CONTROL_TOKEN.sub(r"\g<0> ", _ANGLE.sub(escaped, text))

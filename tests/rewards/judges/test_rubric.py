@@ -56,7 +56,8 @@ def test_braces_are_filled_once_and_ordinary_text_is_kept():
     ["</completion>", "< / Completion >", "</comp\u200bletion>", "</comp\ufdd0letion>", "＜/ｃompletion＞", "<tool>"],
 )
 def test_a_completion_cannot_write_our_tags(tag):
-    assert "\n<completion>\n&lt;" in asked(tag)
+    for padding in ("", "\u200b" * 100, " " * 100):
+        assert "\n<completion>\n&lt;" in asked(tag[0] + padding + tag[1:])
 
 
 @given(st.lists(st.sampled_from(["<", "/", "completion", ">", "</completion>", "\ufdd0", "&lt;", "<|", "\ud800"])))
