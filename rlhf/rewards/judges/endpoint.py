@@ -47,7 +47,7 @@ class EndpointGrader:
             run_async(self._ask_all(iter(new.items())))
         if self._first_failure and not had_failed:
             self._say(f"The judge {self._name} gave no grade, and such cases get no score. {self._first_failure}")
-        scores = [self._cache.scores[key] for key in keys]
+        scores = [self._cache.scores.get(key, math.nan) for key in keys]
         self.ungraded += sum(map(math.isnan, scores))
         return scores
 
@@ -60,7 +60,8 @@ class EndpointGrader:
         async def work(client: Any) -> None:
             try:
                 while not failures and (case := next(waiting, None)):
-                    self._cache.add(case[0], await self._ask(client, case[1]))
+                    if (score := await self._ask(client, case[1])) is not None:
+                        self._cache.add(case[0], score)
             except UserError as failure:
                 failures.append(failure)
 
@@ -83,7 +84,8 @@ class EndpointGrader:
         if self._key:
             request.headers["authorization"] = f"Bearer {self._key}"
 
-    async def _ask(self, client: Any, text: str) -> float:
+    async def _ask(self, client: Any, text: str) -> float | None:
+        """None for a text beyond the context. That costs nothing, and the server may be given a longer one."""
         import openai
 
         options = {name: value for name, value in (_REQUEST | self._rubric.request).items() if value is not None}
@@ -98,7 +100,8 @@ class EndpointGrader:
             problem = f"answered {error.status_code} to {given}"
         except openai.APIStatusError as error:
             if error.status_code == 400 and _TOO_LONG.search(error.response.text):
-                return self._no_grade("The text was beyond its context.")
+                self._no_grade("The text was beyond its context.")
+                return None
             problem = f"answered {error.status_code}: {self._shown(error.response.text)}"
             if error.status_code in (400, 422):
                 problem += f". To leave out one of {', '.join(options)}, set it to null under the rubric's request"

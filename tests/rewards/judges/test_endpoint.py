@@ -101,10 +101,12 @@ def test_after_a_failure_only_what_was_not_answered_is_asked_again(judge, tmp_pa
         assert totals(judge(server, model="other")) == totals(judge(server, grades=[1, 3])) == [3]
 
 
-def test_text_beyond_the_endpoints_context_gets_no_score(judge):
-    with serving(lambda question: (400, {}, {"error": {"code": "context_length_exceeded"}})) as server:
+def test_text_beyond_the_endpoints_context_gets_no_score_until_the_server_takes_it(judge):
+    responses = iter([(400, {}, {"error": {"code": "context_length_exceeded"}}), answer("2")])
+    with serving(lambda question: next(responses)) as server:
         reward = judge(server)
         assert math.isnan(totals(reward)[0]) and reward.ungraded == 1
+        assert totals(judge(server)) == [2]
 
 
 def test_an_endpoint_that_hangs_or_is_something_else_stops_the_job(judge):
