@@ -54,6 +54,7 @@ class Interaction:
             raise UserError(f"two tools are named {min(repeated)}")
         self._failures: dict[str, int] = {}
         self._working: set[str] = set()
+        self._said_unusable = False
 
     def opening(self, prompt: Content, observation: str) -> Content:
         """The prompt with the tools, and as in TRL, with the first observation right after its last words."""
@@ -100,6 +101,12 @@ class Interaction:
             if name in self.tool_names and name not in self._working and self._failures[name] >= _CALLS_TO_SUCCEED:
                 cause = self.describe(name, failure, traceback=True)
                 raise UserError(f"all {_CALLS_TO_SUCCEED} calls of a tool have failed: {cause}")
+
+    def note_unusable(self, cause: str) -> None:
+        """Tells of the first episode whose text the model cannot read."""
+        if not self._said_unusable:
+            self._said_unusable = True
+            self._say(f"an episode gets no score: {cause}. Later ones are only counted.")
 
     def describe(self, name: str, failure: CallFailed, *, traceback: bool = False) -> str:
         error, who = failure.error, name if name in self.functions else f"{self.name}.{name}"

@@ -71,7 +71,9 @@ class Session:
         return sum(self.turn_rewards.values(), self.final_reward or 0.0)
 
     def fail(self, cause: str) -> None:
+        """For a cause that is no call's."""
         self.failure = self.failure or cause
+        self.interaction.note_unusable(cause)
 
     def close(self) -> None:
         try:
@@ -128,7 +130,7 @@ class Session:
 
     def _failed(self, name: str, failure: CallFailed) -> None:
         self._count(name, failure)
-        self.fail(self.interaction.describe(name, failure, traceback=True))
+        self.failure = self.failure or self.interaction.describe(name, failure, traceback=True)
 
     def _count(self, name: str, failure: CallFailed) -> None:
         self.outcomes.append((name, failure))

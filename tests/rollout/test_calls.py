@@ -176,6 +176,14 @@ def test_an_environment_that_always_fails_stops_the_run_with_the_cause(speaking,
     assert sorted(game.closed) == [0, 1]
 
 
+def test_a_first_observation_beyond_the_context_costs_its_episode_and_is_told(speaking, game):
+    game.reset, said = lambda self: "x" * 3000 * bool(self.number), []
+    options = {"environment_factory": game, "max_turns": 1, "concurrent_calls": 1, "say": said.append}
+    episodes = play(speaking(TEXT, ["."]), samples=3, **options)
+    assert [math.isnan(each.score.total) for each in episodes] == [False, True, True]
+    assert len(said) == 1 and "the model reads 2048" in said[0]
+
+
 def test_environments_are_closed_after_ctrl_c_and_after_a_reward_that_raises(speaking, game):
     sampler, reward = speaking(TEXT, ["."]), WeightedReward([FunctionReward(lambda completions: 1 / 0, ())])
     with pytest.raises(UserError, match="ZeroDivisionError"):
