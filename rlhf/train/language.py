@@ -132,7 +132,8 @@ class PromptSource:
         spans, interaction = episode.transcript.spans, self.task.interaction
         used = max(end - start for start, end in spans) / self.task.max_new_tokens  # of the nearest limit on tokens
         if interaction:
-            used = max(used, (spans[-1][1] - spans[0][0]) / interaction.max_episode_tokens)
+            room = min(interaction.max_episode_tokens, self.agent.policy.backbone.context - spans[0][0])
+            used = max(used, (spans[-1][1] - spans[0][0]) / room)
         overlong = max(0.0, 1 - (1 - used) / _OVERLONG_SHARE)
         return self.overlong_penalty * overlong + self.no_stop_penalty * (not episode.stopped)
 

@@ -6,9 +6,12 @@ import pytest
 import torch
 
 from rlhf.data import Demonstration, Prompt, Renderer
+from rlhf.distributed.cluster import Cluster
 from rlhf.errors import UserError
 from rlhf.generation import Sampler
 from rlhf.models import Policy
+from rlhf.rollout import Task
+from rlhf.train.language import LanguageAgent, PromptSource
 from tests import tiny
 from tests.rollout.scripted import CONTROL_TOKENS, call, interaction, play
 
@@ -166,3 +169,11 @@ def test_a_result_that_overruns_the_context_ends_the_episode_before_it(speaking,
     (episode,) = play(speaking("smollm2", [call("smollm2", "flood")]), tools=[flood])
     assert episode.turns.limit == "max_episode_tokens" and len(episode.completion.messages) == 1
     assert episode.transcript.spans[-1][1] == len(episode.transcript.ids)
+
+
+def test_the_overlong_penalty_rises_towards_the_end_of_the_context(speaking):
+    sampler, options = speaking("smollm2", ["x" * 200]), {"environment_factory": Counting}
+    (episode,) = play(sampler, prompt=Prompt("." * 1800), max_new_tokens=1000, **options)
+    agent, task = LanguageAgent(sampler.policy, None, 1.0, Cluster()), Task(None, 1000, interaction=interaction(**options))
+    source = PromptSource(agent, sampler, None, task, [], 1, 1, overlong_penalty=2.0)
+    assert len(episode.transcript.ids) == 2048 and source.penalty(episode) == 2
