@@ -40,7 +40,8 @@ def assign_credit(batch: Batch, algorithm: Algorithm, kl_coef: float) -> Credit:
 
 def episode_scores(batch: Batch, discount: float) -> Tensor:
     """[rows]: each episode's discounted return, without the KL."""
-    return (keep(batch.rewards, batch.mask) * discount ** torch.arange(batch.mask.shape[1])).sum(1)
+    rewards = keep(batch.rewards, batch.mask) * discount ** torch.arange(batch.mask.shape[1])
+    return rewards.double().sum(1).to(rewards.dtype)  # equal returns must not differ by the tokens at which they fell
 
 
 def score_spread(batch: Batch, algorithm: Algorithm) -> float:

@@ -6,7 +6,8 @@ import torch
 
 from rlhf.algorithms import PRESETS
 from rlhf.errors import UserError
-from rlhf.train.experience import Decisions, Draw, Experience
+from rlhf.train.credit import episode_scores
+from rlhf.train.experience import Batch, Decisions, Draw, Experience
 from rlhf.train.kl_control import KLControl
 from rlhf.train.online import OnlineLoop
 from rlhf.train.update import ParameterGroup, Updater
@@ -118,3 +119,12 @@ def test_a_masked_episode_counts_in_the_baseline_and_has_no_loss():
     assert loop.step()["unscored"] == 0 and not bandit.logits.any()
     loop.step()
     assert bandit.trained_on == [1, 1] and bandit.logits[0] < 0  # worse than the masked one
+
+
+def test_the_same_rewards_at_other_tokens_give_the_same_score():
+    episodes, zeros = [], torch.zeros(64)
+    for seed in range(16):
+        rewards = zeros.clone()
+        rewards[torch.randperm(64, generator=torch.Generator().manual_seed(seed))[:9]] = -0.1
+        episodes.append(Experience(None, 0, zeros, zeros, zeros, rewards))
+    assert len(episode_scores(Batch.of(episodes), 1.0).unique()) == 1
