@@ -13,6 +13,7 @@ from rlhf.config.fields import as_list
 from rlhf.config.schema import EvalSettings, ScoreSettings
 from rlhf.errors import UserError
 from rlhf.models import Compute
+from rlhf.rewards.function import FunctionReward
 from rlhf.rewards.model import ModelReward
 from rlhf.rewards.total import WeightedReward
 from rlhf.runs.run import Run
@@ -36,6 +37,9 @@ def build_reward(
     )
     if reward.compares and (problem := _why_no_comparing(settings, role, rows)):
         raise UserError(f"the rubric in {role} compares completions of one prompt, {problem}")
+    for part in reward.rewards if role == "judge" else ():
+        if isinstance(part, FunctionReward) and part.needs_environments:
+            raise UserError(f"the judge {part.name} takes environments, which are closed before it runs")
     return reward
 
 

@@ -45,12 +45,13 @@ class FunctionReward:
         self._function, self.name = function, getattr(function, "__name__", type(function).__name__)
         parameters = inspect.signature(function).parameters.values()
         named = [each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
-        self._required = [each.name for each in named if each.default is each.empty]
+        required = [each.name for each in named if each.default is each.empty]
+        self.needs_environments = "environments" in required
         given = [*_ALWAYS, *sorted({*columns} - {*_ALWAYS, *_LOGGERS, "environments"})]
         offered = [*given, *_LOGGERS, "environments"]
-        if "trainer_state" in self._required and "trainer_state" not in offered:
+        if "trainer_state" in required and "trainer_state" not in offered:
             raise UserError(f"the reward {self.name} {_NO_STATE}")
-        if missing := [name for name in self._required if name not in offered]:
+        if missing := [name for name in required if name not in offered]:
             raise UserError(
                 f"the reward {self.name} needs the column {missing[0]}, and can be given: {', '.join(given)}"
             )
@@ -58,7 +59,7 @@ class FunctionReward:
         self.arguments = [name for name in offered if takes_all or name in {each.name for each in named}]
 
     def __call__(self, completions: Sequence[Completion]) -> list[float | None]:
-        if "environments" in self._required and all(each.environment is None for each in completions):
+        if self.needs_environments and all(each.environment is None for each in completions):
             raise UserError(f"the reward {self.name} takes environments, and these completions have none")
         self.logged = Logged()
         call = partial(self._call, completions, self.logged)

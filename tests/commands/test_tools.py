@@ -187,6 +187,8 @@ def test_what_cannot_work_is_refused(walk, rl, tmp_path):
         rlhf.grpo(**rl | out, max_turns=3)
     with pytest.raises(UserError, match="max_new_tokens is more than max_episode_tokens"):
         rlhf.grpo(**walk | out, max_episode_tokens=3)
+    with pytest.raises(UserError, match="takes environments, which are closed"):
+        rlhf.grpo(**walk | out, judge=lambda environments: [0] * len(environments))
     with pytest.raises(UserError, match="raw text"):
         rlhf.pairs(**{name: walk[name] for name in ("model", "data", "environment")}, **out)
 
