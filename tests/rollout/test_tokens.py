@@ -174,6 +174,9 @@ def test_a_result_that_overruns_the_context_ends_the_episode_before_it(speaking,
 def test_the_overlong_penalty_rises_towards_the_end_of_the_context(speaking):
     sampler, options = speaking("smollm2", ["x" * 200]), {"environment_factory": Counting}
     (episode,) = play(sampler, prompt=Prompt("." * 1800), max_new_tokens=1000, **options)
-    agent, task = LanguageAgent(sampler.policy, None, 1.0, Cluster()), Task(None, 1000, interaction=interaction(**options))
+    agent, task = (
+        LanguageAgent(sampler.policy, None, 1.0, Cluster()),
+        Task(None, 1000, interaction=interaction(**options)),
+    )
     source = PromptSource(agent, sampler, None, task, [], 1, 1, overlong_penalty=2.0)
     assert len(episode.transcript.ids) == 2048 and source.penalty(episode) == 2
