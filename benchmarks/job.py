@@ -33,6 +33,8 @@ class Job:
     update_epochs: int | None = None
     minibatches: int | None = None
     critic: str | None = None
+    tools: str | None = None
+    max_turns: int | None = None
 
     @property
     def samples(self) -> bool:

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import lookup
 import torch
 import trl
 import trl.trainer.utils
@@ -58,6 +59,7 @@ class StepLog(TrainerCallback):
             step_seconds=seconds,
             tokens=tokens - self.tokens,
             length=logs.get("completions/mean_length"),
+            tool_calls=logs.get("tools/call_frequency"),
             reward=logs.get("reward"),
             compiled=graphs > self.graphs,
         )
@@ -140,7 +142,8 @@ def grpo(job: Job, tuning: Tuning) -> Trainer:
     settings = trl.GRPOConfig(
         **common_settings(job, tuning),
         num_generations=job.samples_per_prompt,
-        max_completion_length=job.max_new_tokens,
+        max_completion_length=job.max_new_tokens * (job.max_turns or 1),  # for the whole episode
+        max_tool_calling_iterations=job.max_turns and job.max_turns - 1,
         temperature=job.temperature,
         beta=job.kl_coef,
         num_iterations=job.update_epochs,
@@ -159,6 +162,7 @@ def grpo(job: Job, tuning: Tuning) -> Trainer:
         args=settings,
         train_dataset=Dataset.from_list(read_rows(job.data)),
         peft_config=lora(job),
+        tools=job.tools and [getattr(lookup, job.tools.rpartition(":")[2])],
     )
     trainer.generation_config.disable_compile = not tuning.compile_generate
     return trainer
