@@ -17,4 +17,7 @@ rl:
   tools: ../data/multiplication.py:multiply
   reward: ../data/multiplication.py:correct
   max_turns: 2
-  steps: 12
+  steps: 15
+
+eval:
+  max_prompts: 64
