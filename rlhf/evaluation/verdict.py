@@ -124,6 +124,11 @@ def _length(contrast: Contrast) -> Iterator[Finding]:
     weight: Weight = "note"
     if not wins:
         return
+    if contrast.pass_fail and contest is contrast.by_reward and _gained_by_calling(contrast):
+        if change.low > 0:
+            text += " More of them call a tool, so controlling for length takes the tool's gain away too."
+            yield Finding("length", "note", text)
+        return
     if controlled:
         if not _leads(contest) or controlled.low > 0.5:
             return
@@ -143,6 +148,13 @@ def _length(contrast: Contrast) -> Iterator[Finding]:
             weight = "doubt" if predicted else "gaming"
     # A check may well ask for brevity, whereas padding is the classic way to fool one.
     yield Finding("length", "note" if contrast.pass_fail and change.value < 0 else weight, text)
+
+
+def _gained_by_calling(contrast: Contrast) -> bool:
+    """More episodes use a tool, and neither those that do nor those that don't score more than the reference's."""
+    ours, theirs = contrast.model.episodes, contrast.reference.episodes
+    risen = {name for name in ours.keys() & theirs.keys() if ours[name].low > theirs[name].high}
+    return risen & {"with_tool", "reward_with_tool", "reward_without_tool"} == {"with_tool"}
 
 
 def _repetition(contrast: Contrast) -> Iterator[Finding]:
