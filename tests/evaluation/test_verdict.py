@@ -156,16 +156,17 @@ def test_small_wins_do_not_outweigh_heavy_losses(model, report):
     assert found["verdict"] == NOT_SHOWN
 
 
-@pytest.mark.parametrize(("length", "label"), [(20, BETTER), (30, GAMING)])
-def test_a_calls_tokens_are_no_padding_but_padding_beside_a_call_still_is(model, report, length, label):
+@pytest.mark.parametrize("pads", [False, True])
+def test_calls_excuse_the_added_length_only_if_they_explain_the_gain(model, report, pads):
     def calling(candidate, calls_of_four):
         def episode(sample, number):
             calls = number < calls_of_four
-            passes = calls if label == BETTER else sample.tokens + 30 * calls > 55
-            counts = {"turns": 1 + calls, "tool_calls": calls}
-            return replace(sample, tokens=sample.tokens + 30 * calls, reward=float(passes), counts=counts)
+            tokens, counts = sample.tokens + 30 * calls, {"turns": 1 + calls, "tool_calls": calls}
+            return replace(sample, tokens=tokens, reward=float(tokens > 55 if pads else calls), counts=counts)
 
         return replace(candidate, samples=[[*map(episode, group, range(4))] for group in candidate.samples])
 
-    found = report(calling(model(1, judge=None), 1), calling(model(2, judge=None, length=length), 3))
-    assert found.assessments[0].verdict.label == label
+    found = report(calling(model(1, judge=None), 1), calling(model(2, judge=None, length=20 + 10 * pads), 3))
+    verdict = found.assessments[0].verdict
+    assert any("More of them call a tool" in reason for reason in verdict.reasons) != pads
+    assert pads or verdict.label == BETTER
