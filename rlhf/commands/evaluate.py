@@ -18,6 +18,7 @@ from rlhf.evaluation.verdict import NOT_HELD_OUT, Finding
 from rlhf.generation import Sampler
 from rlhf.models import Policy, Reference
 from rlhf.models.loading import check_same_vocabulary, short_name
+from rlhf.rollout import Task, require_any_working
 from rlhf.runs.identity import read_data
 from rlhf.runs.lineage import Lineage, history, lineages, read_lineage
 from rlhf.runs.result import Summary
@@ -42,26 +43,23 @@ def evaluate(run: Run[EvalSettings]) -> Summary:
 
     known = {name: read_lineage(name) for name in (*settings.model, settings.reference)}
     seen = frozenset().union(*(each.seen for each in known.values()))
-    prompts, findings = _held_out_prompts(run, encode_prompts(run, policy, columns_read(run, task, judge)), known, seen)
+    distinct = _distinct(encode_prompts(run, policy, columns_read(run, task, judge)), task)
+    prompts, findings = _held_out_prompts(run, distinct, known, seen)
     texts = _held_out_texts(run, policy, seen)
     run.begin()
 
     frozen = Reference(reference, adapter_off=False)
     evaluator = compared_with(Evaluator(frozen, task, judge, settings.samples_per_prompt, run.cluster), [])
     names = [*map(short_name, settings.model)]
+    labels = [short if names.count(short) == 1 else name for short, name in zip(names, settings.model, strict=True)]
     candidates, records = [], []
     for number, name in enumerate([settings.reference, *settings.model]):
         policy = load_frozen(run, name) if number > 1 else policy
-        model, label = (
-            (policy, name if names.count(short_name(name)) > 1 else short_name(name))
-            if number
-            else (reference, short_name(name))
-        )
+        model, label = (policy, labels[number - 1]) if number else (reference, short_name(name))
         sampler, groups = Sampler(model), []
         for span in run.rounds(f"eval {label}", range(len(prompts))):
-            groups += evaluator(
-                sampler, prompts[span.start : span.stop], [(settings.seed, 0, number, at) for at in span]
-            )
+            groups += evaluator(sampler, prompts, span, settings.seed, number)
+            require_any_working([[each.episode for each in group] for group in groups])
         evaluator = evaluator if number else compared_with(evaluator, groups)
         candidates.append(_candidate(label, groups, _perplexity(run, model, texts), history(name) if number else []))
         records += [_record(label if number else "reference", each) for group in groups for each in group]
@@ -80,11 +78,24 @@ def evaluate(run: Run[EvalSettings]) -> Summary:
     return {name: figures[name] for name in ("verdict", "win_rate", "reward", "judge", "kl")}
 
 
+def _distinct(prompts: Sequence[data.EncodedPrompt], task: Task) -> list[data.EncodedPrompt]:
+    """In the order of their hashes, which puts first those that every command holds out.
+
+    Rows with one prompt are different problems if an environment is reset with other columns, or with a seed.
+    """
+
+    def problem(number: int, prompt: data.EncodedPrompt) -> tuple[int, str]:
+        if (interaction := task.interaction) is None:
+            return data.prompt_hash(prompt), ""
+        row = ({"seed": number} if interaction.wants_seed else {}) | dict(prompt.prompt.columns)
+        return data.prompt_hash(prompt), repr(interaction.reset_arguments(row))
+
+    return [each for _, each in sorted({problem(*row): row[1] for row in enumerate(prompts)}.items())]
+
+
 def _held_out_prompts(
-    run: Run[EvalSettings], prompts: list[data.EncodedPrompt], known: Mapping[str, Lineage], seen: Set[int]
+    run: Run[EvalSettings], distinct: list[data.EncodedPrompt], known: Mapping[str, Lineage], seen: Set[int]
 ) -> tuple[list[data.EncodedPrompt], list[Finding]]:
-    """In the order of their hashes, which puts first those that every command holds out."""
-    distinct = [each for _, each in sorted({data.prompt_hash(each): each for each in prompts}.items())]
     fresh, findings = unseen(distinct, seen), []
     chosen = (fresh or distinct)[: run.settings.max_prompts]
     note = f"{len(chosen)} of {len(distinct)} distinct prompts"

@@ -1,5 +1,6 @@
 """Rolls a model out on held-out prompts, and measures each episode against the reference."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -28,23 +29,30 @@ class Evaluator:
     cluster: Cluster
 
     def __call__(
-        self, sampler: Sampler, prompts: Sequence[EncodedPrompt], seeds: Sequence[Sequence[int]]
+        self, sampler: Sampler, prompts: Sequence[EncodedPrompt], span: range, seed: int, *model: int
     ) -> list[list[Evaluated]]:
-        """A group for each prompt, made by all processes together."""
+        """A group for each prompt in `span`, made by all processes together.
+
+        Each `model` number has random numbers of its own for its tokens, and all meet the same environments.
+        """
 
         def work(mine: list[int]) -> list[list[Evaluated]]:
-            return self._evaluate(sampler, [prompts[index] for index in mine], [seeds[index] for index in mine])
+            places = [span[at] for at in mine]
+            seeds, shared = ([(seed, 0, *numbers, at) for at in places] for numbers in (model, [0] * len(model)))
+            taken = [prompts[at] for at in places]
+            groups = rollout(sampler, self.task, taken, seeds, self.samples_per_prompt, environment_seeds=shared)
+            return self._measure(sampler, groups)
 
         new_tokens = self.samples_per_prompt * self.task.max_new_tokens
-        return self.cluster.map(work, [len(prompt.ids) + new_tokens for prompt in prompts])
+        return self.cluster.map(work, [len(prompts[at].ids) + new_tokens for at in span])
 
-    def _evaluate(
-        self, sampler: Sampler, prompts: list[EncodedPrompt], seeds: list[Sequence[int]]
-    ) -> list[list[Evaluated]]:
-        groups = rollout(sampler, self.task, prompts, seeds, self.samples_per_prompt)
+    def _measure(self, sampler: Sampler, groups: list[list[Episode]]) -> list[list[Evaluated]]:
         episodes = [replace(each, states=each.states[:, :0].cpu().clone()) for group in groups for each in group]
-        completions = [each.completion for each in episodes]
-        judged = [score.total for score in self.judge(completions)] if self.judge else [None] * len(episodes)
+        judged: Sequence[float | None] = [None] * len(episodes)
+        if self.judge:  # an episode that failed has nothing of the model's to judge
+            working = [each.completion for each in episodes if not each.error]
+            scores = iter(self.judge(working) if working else ())
+            judged = [math.nan if each.error else next(scores).total for each in episodes]
         if self.reference.is_same_as(sampler.policy):
             contrasts = [[0.0, each.logprobs.sum().item()] for each in episodes]
         else:

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from rlhf import data
-from rlhf.commands.evaluator import Evaluator
+from rlhf.commands.evaluator import Evaluated, Evaluator
 from rlhf.commands.rewards import compared_with
 from rlhf.config.schema import OnlineSettings
 from rlhf.core.masked import finite_mean
@@ -70,7 +70,6 @@ class RLMonitor:
         count = min(_MOST_COMPLETIONS_A_PROMPT, _COMPLETIONS // max(len(prompts), 1))
         self._evaluator = Evaluator(source.reference, source.task, judge, count, run.cluster)
         self._lacks_opponents = any(each and each.compares for each in (source.task.reward, judge))
-        self._seeds = [(run.settings.seed, 0, index) for index in range(len(prompts))]
         weights = source.agent.policy.weights.trainable
         self.selection = Selection(weights, loop.pull, self._measure, run.settings.kl_budget)
         self._code_changed_after: list[int] = []
@@ -115,13 +114,16 @@ class RLMonitor:
             return {}
         if self._lacks_opponents:  # a rubric that compares does so with the starting model's completions
             with self.selection.at_start():
-                groups = compared_with(self._evaluator, [])(self.source.sampler, self.prompts, self._seeds)
+                groups = self._evaluate(compared_with(self._evaluator, []))
             self._evaluator, self._lacks_opponents = compared_with(self._evaluator, groups), False
         return self._figures(self.selection.validate(step), "eval")
 
-    def _measure(self, step: int, shrink: float) -> Validation:
+    def _evaluate(self, evaluator: Evaluator) -> list[list[Evaluated]]:
         """Every validation uses the same random numbers, so that they differ mostly by their weights."""
-        groups = self._evaluator(self.source.sampler, self.prompts, self._seeds)
+        return evaluator(self.source.sampler, self.prompts, range(len(self.prompts)), self.run.settings.seed)
+
+    def _measure(self, step: int, shrink: float) -> Validation:
+        groups = self._evaluate(self._evaluator)
         flat = [each for group in groups for each in group]
         return Validation(
             step,

@@ -11,7 +11,7 @@ from rlhf.errors import UserError
 from rlhf.generation import Sampler
 from rlhf.rewards.importing import import_object
 from rlhf.rewards.total import WeightedReward
-from rlhf.rollout import Episode, Interaction, Task, rollout
+from rlhf.rollout import Episode, Interaction, Task, require_any_working, rollout
 from rlhf.runs.run import Run
 
 
@@ -62,4 +62,7 @@ def roll_out(
         seeds = [(settings.seed, span[at]) for at in mine]
         return rollout(sampler, task, [prompts[span[at]] for at in mine], seeds, settings.samples_per_prompt)
 
-    return run.cluster.map(work, [1] * len(span))
+    groups = run.cluster.map(work, [1] * len(span))
+    if span.start == 0:  # a later round may hold nothing but one bad row
+        require_any_working(groups)
+    return groups

@@ -1,5 +1,6 @@
 """A completion with its reward."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from rlhf.data.examples import Transcript
+from rlhf.errors import UserError
 from rlhf.rewards.completion import Completion
 from rlhf.rewards.total import Score
 
@@ -21,7 +23,7 @@ class Turns:
     tool_errors: int = 0  # of tools, of malformed calls, and of the environment
     tool_timeouts: int = 0
     limit: str | None = None  # the setting at which it was cut off
-    error: str | None = None  # the failure that cost it its score
+    error: str | None = None  # the failure that cost it its score, with the traceback
 
     @property
     def counts(self) -> dict[str, int]:
@@ -50,6 +52,10 @@ class Episode:
         """The setting at which it was cut off."""
         return self.turns.limit if self.turns else None if self.stopped else "max_new_tokens"
 
+    @property
+    def error(self) -> str | None:
+        return self.turns.error if self.turns else None
+
     def rewards(self, penalty: float = 0.0) -> Tensor:
         """[tokens]: each turn's reward at its last token, and the rest of the score less `penalty` at the very last."""
         rewards, by_turn = torch.zeros_like(self.logprobs), self.turns.rewards if self.turns else (0.0,)
@@ -65,7 +71,8 @@ class Episode:
         ours = {"prompt": prompt.content, "completion": self.completion.content, "reward": self.score.total, **parts}
         ours |= {"tokens": self.tokens, "stopped": self.stopped}
         if turns := self.turns:
-            ours |= turns.counts | {key: why for key, why in (("limit", turns.limit), ("error", turns.error)) if why}
+            ours |= turns.counts | ({"limit": turns.limit} if turns.limit else {})
+            ours |= {"error": turns.error.partition("\n")[0]} if turns.error else {}
             if isinstance(prompt.content, list):  # every line would repeat the tools' definitions
                 ours["prompt"] = [{key: each[key] for key in each if key != "tools"} for each in prompt.content]
         ours |= {
@@ -74,3 +81,9 @@ class Episode:
         }
         taken = {*ours, "step", "model"}
         return ours | {f"data/{name}" if name in taken else name: value for name, value in prompt.columns.items()}
+
+
+def require_any_working(groups: Sequence[Sequence[Episode]]) -> None:
+    """Stops a job whose environment failed in all these episodes. Give it those of all processes."""
+    if all(errors := [each.error for group in groups for each in group]):
+        raise UserError(f"all {len(errors)} episodes failed: {errors[0]}")

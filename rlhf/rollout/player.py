@@ -114,6 +114,6 @@ class Player:
                 rewards,
                 **session.counts,
                 limit=self._limit,
-                error=session.failure and session.failure.partition("\n")[0],
+                error=session.failure,
             ),
         )

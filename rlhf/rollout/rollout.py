@@ -18,11 +18,16 @@ def rollout(
     seeds: Sequence[Sequence[int]],
     samples: int,
     stopwatch: Stopwatch | None = None,
+    *,
+    environment_seeds: Sequence[Sequence[int]] | None = None,
 ) -> list[list[Episode]]:
-    """A group of `samples` episodes for each prompt, drawn with that prompt's seed."""
+    """A group of `samples` episodes for each prompt, drawn with that prompt's seed.
+
+    Its environment is reset with that seed too, unless there are `environment_seeds`.
+    """
     stopwatch = stopwatch or Stopwatch()
     if task.interaction:
-        episodes = play(sampler, task, task.interaction, prompts, seeds, samples, stopwatch)
+        episodes = play(sampler, task, task.interaction, prompts, seeds, environment_seeds or seeds, samples, stopwatch)
     else:
         rows = [prompt for prompt in prompts for _ in range(samples)]
         episodes = _replies(sampler, task, rows, [(*seed, n) for seed in seeds for n in range(samples)], stopwatch)

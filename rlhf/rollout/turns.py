@@ -10,7 +10,6 @@ import numpy as np
 from rlhf.data.dialogue import Dialogue
 from rlhf.data.examples import EncodedPrompt, Prompt, Unusable
 from rlhf.data.limits import as_kept
-from rlhf.errors import UserError
 from rlhf.generation import Sampler
 from rlhf.models import Policy
 from rlhf.rollout.episode import Episode
@@ -22,7 +21,7 @@ from rlhf.runtime.signals import held
 from rlhf.runtime.stopwatch import Stopwatch
 
 _MOST_OPEN = 512  # episodes at a time, each with its environment and its thread
-_Start = tuple[Prompt, Sequence[int]]  # an episode's prompt, and its group's seed followed by its place there
+_Start = tuple[Prompt, Sequence[int], Sequence[int]]  # an episode's prompt, and the seeds of its tokens and its reset
 
 
 def play(
@@ -31,15 +30,20 @@ def play(
     interaction: Interaction,
     prompts: Sequence[EncodedPrompt],
     seeds: Sequence[Sequence[int]],
+    environment_seeds: Sequence[Sequence[int]],
     samples: int,
     stopwatch: Stopwatch,
 ) -> list[Episode]:
     """`samples` episodes for each prompt, one after another."""
     interaction.check(sampler.policy.renderer)
     episodes: list[Episode] = []
-    groups, size = list(zip(prompts, seeds, strict=True)), max(1, _MOST_OPEN // samples)
+    groups, size = list(zip(prompts, seeds, environment_seeds, strict=True)), max(1, _MOST_OPEN // samples)
     for start in range(0, len(groups), size):
-        starts = [(prompt.prompt, (*seed, n)) for prompt, seed in groups[start : start + size] for n in range(samples)]
+        starts = [
+            (prompt.prompt, (*seed, number), for_reset)
+            for prompt, seed, for_reset in groups[start : start + size]
+            for number in range(samples)
+        ]
         with _sessions(interaction, len(starts)) as (sessions, pool):
             with stopwatch.timing("sample"):
                 players = _reset(sampler.policy, task, starts, sessions, pool)
@@ -49,8 +53,6 @@ def play(
                 completions = {each: each.completion(sampler.policy.renderer) for each in players}
                 working = [each for each in players if not each.session.failure]
                 scores = dict(zip(working, task.scores([completions[each] for each in working]), strict=True))
-        if not episodes and all(each.failure for each in sessions):
-            raise UserError(f"all {len(sessions)} episodes failed: {sessions[0].failure}")
         interaction.note([outcome for each in sessions for outcome in each.outcomes])
         episodes += [  # `close` may have failed too
             each.episode(completions[each], task.no_score if each.session.failure else scores[each]) for each in players
@@ -79,10 +81,10 @@ def _reset(
 ) -> list[Player]:
     """Resets all environments side by side. Episodes that begin alike share one prompt."""
     interaction, context = sessions[0].interaction, policy.backbone.context
-    rows = [_row(prompt, seed, interaction) for prompt, seed in starts]
+    rows = [_row(prompt, seed, interaction) for prompt, _, seed in starts]
     opened: dict[tuple[int, str], tuple[Prompt, Dialogue]] = {}
     players = []
-    for (prompt, seed), session, observation in zip(
+    for (prompt, seed, _), session, observation in zip(
         starts, sessions, pool.map(Session.reset, sessions, rows), strict=True
     ):
         try:
@@ -103,7 +105,7 @@ def _reset(
 
 def _row(prompt: Prompt, seed: Sequence[int], interaction: Interaction) -> dict[str, Any]:
     """A group's episodes get one seed, so that they start alike."""
-    group_seed = int(np.random.SeedSequence(seed[:-1]).generate_state(1)[0])
+    group_seed = int(np.random.SeedSequence(seed).generate_state(1)[0])
     return ({"seed": group_seed} if interaction.wants_seed else {}) | {**prompt.columns, "prompt": prompt.content}
 
 

@@ -15,7 +15,7 @@ from rlhf.models import Policy, Reference
 from rlhf.models.critic import Critic
 from rlhf.models.policy import per_action
 from rlhf.rewards.total import Score
-from rlhf.rollout import Episode, Task, rollout
+from rlhf.rollout import Episode, Task, require_any_working, rollout
 from rlhf.runtime.stopwatch import Stopwatch
 from rlhf.train.experience import Decisions, Draw, Experience
 from rlhf.train.order import stream
@@ -85,6 +85,7 @@ class PromptSource:
         costs = [len(prompt.ids) + self.samples_per_prompt * self.horizon for prompt in prompts]
         groups = cluster.map(lambda mine: self._play(draw, {at: prompts[at] for at in mine}, stopwatch), costs)
         self.latest = [[episode for episode, _ in group] for group in groups]
+        require_any_working(self.latest)
         episodes = [each for group in self.latest for each in group]
         for rivals in self.latest if self.samples_per_prompt > 1 else [episodes]:
             self.constant -= _varying([each.score for each in rivals])

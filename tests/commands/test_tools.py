@@ -198,3 +198,30 @@ def test_a_recipe_gives_its_environment_to_the_report_and_takes_objects(walk, ch
     section |= {"environment_factory": import_object(walk["environment"]), "max_turns": 2, "critic": "separate"}
     rlhf.run(**chain | {"rl": section, "algorithm": "ppo"})
     assert "Turns" in (chain["out"] / "report.html").read_text()
+
+
+class Riddle:
+    def reset(self, seed, level):
+        self.number = seed % 1000 + 1 // level
+        return f" {self.number}"
+
+    def step(self, text):
+        return "", self.number, True, False, {}
+
+
+def test_eval_sets_all_models_the_same_problems_and_judges_no_failed_episode(scoring, tmp_path):
+    rows = [{"prompt": "Play.", "level": level} for level in (0, 1, 1, 2)]
+    settings = scoring | {"data": rows, "reward": [], "judge": lambda prompts: [1.0] * len(prompts)}
+    result = rlhf.evaluate(**settings, environment_factory=Riddle, samples_per_prompt=1, out=tmp_path)
+    reference, model = result.completions[:4], result.completions[4:]
+    assert [row["reward"] for row in reference] == [row["reward"] for row in model]
+    assert len({row["reward"] for row in model}) == 4
+    assert [row["judge"] for row in model] == [None if row["level"] == 0 else 1 for row in model]
+
+
+@pytest.mark.parametrize("command", ["grpo", "evaluate", "sample"])
+def test_an_environment_that_never_works_stops_the_job_with_its_traceback(rl, command, tmp_path):
+    settings = {"model": rl["model"], "data": [{"prompt": "Play.", "level": 0}], "environment_factory": Riddle}
+    settings |= {"grpo": {"held_out": 0}, "evaluate": {"reference": rl["model"]}, "sample": {}}[command]
+    with pytest.raises(UserError, match=r"(?s)episodes failed: Riddle.reset raised ZeroDiv.*1 // level"):
+        getattr(rlhf, command)(**settings, max_new_tokens=4, out=tmp_path)

@@ -20,6 +20,7 @@ from rlhf.generation import Sampler
 from rlhf.models import Policy
 from rlhf.rewards.function import FunctionReward
 from rlhf.rewards.total import WeightedReward
+from rlhf.rollout import require_any_working
 from rlhf.rollout.worker import Worker
 from rlhf.runtime.signals import interruptible
 from tests import tiny
@@ -172,7 +173,7 @@ def test_an_environment_that_fails_costs_its_episode_and_is_closed(speaking, gam
 def test_an_environment_that_always_fails_stops_the_run_with_the_cause(speaking, game, where):
     game.where, game.faulty = where, {0, 1}
     with pytest.raises(UserError, match=rf"(?s)all 2 episodes failed: Game.{where} raised ZeroDiv.*test_calls.py"):
-        play(speaking(TEXT, ["."]), samples=2, environment_factory=game)
+        require_any_working([play(speaking(TEXT, ["."]), samples=2, environment_factory=game)])
     assert sorted(game.closed) == [0, 1]
 
 
