@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
+from rlhf.commands.memory import check_memory
 from rlhf.config.common import Templating
 from rlhf.config.schema import DPOSettings, OnlineSettings, SFTSettings, TrainingSettings
 from rlhf.config.validation import plain
@@ -56,8 +58,17 @@ def _lora(settings: TrainingSettings) -> Lora:
 
 def load_policy(run: Run[TrainingSettings]) -> Policy:
     """The model to train."""
+    check_memory(run, AutoModelForCausalLM, _lora(run.settings))
     describe(run, run.settings.model, policy := trainable_policy(run.settings, run.compute, date=run.date))
     return policy
+
+
+def load_reward_model(run: Run[TrainingSettings]) -> RewardModel:
+    """The reward model to train."""
+    check_memory(run, AutoModelForSequenceClassification, _lora(run.settings))
+    model = trainable_reward_model(run.settings, run.compute, run.first_format, date=run.date)
+    describe(run, run.settings.model, model)
+    return model
 
 
 def load_frozen(run: Run[Any], name: str) -> Policy:

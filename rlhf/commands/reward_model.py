@@ -10,7 +10,7 @@ import torch
 
 from rlhf import data
 from rlhf.commands.examples import kept, train_and_held_out
-from rlhf.commands.models import describe, stage_records, trainable_reward_model
+from rlhf.commands.models import load_reward_model, stage_records
 from rlhf.commands.supervised import Fit, fit, free_memory, summarise
 from rlhf.config.schema import RewardSettings
 from rlhf.evaluation import ScoredPair, assess_reward_model
@@ -56,8 +56,7 @@ def reward(run: Run[RewardSettings]) -> Summary:
 
 def _train(run: Run[RewardSettings]) -> tuple[Fit[data.EncodedComparison], Comparisons]:
     settings = run.settings
-    model = trainable_reward_model(settings, run.compute, run.first_format, date=run.date)
-    describe(run, settings.model, model)
+    model = load_reward_model(run)
     train, held_out = train_and_held_out(run, lambda rows: kept(run, rows, encode(model, settings, rows), "pairs"))
     train = divided(train, settings.batch_size)
     fitted = fit(run, model, PairwiseLoss(model_scores(model), model.backbone, run.cluster), train, held_out)

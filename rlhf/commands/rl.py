@@ -88,7 +88,7 @@ def prepare(run: Run[OnlineSettings]) -> Training:
         make_updater(run, policy, settings.steps, *critic_groups),
         kl=KLControl(settings.kl_coef, settings.kl_budget, settings.steps),
         seed=settings.seed,
-        extra_terms=_sft_terms(run, policy, demonstrations),
+        extra_terms=_sft_terms(run, policy, demonstrations) if demonstrations else None,
         pull=partial(start.pull, policy),
     )
 
@@ -148,9 +148,8 @@ def _sft_terms(
     settings, loss = run.settings, SFTLoss(policy, run.cluster)
 
     def terms(step: int) -> Iterator[Term]:
-        if demonstrations:
-            span = range(step * settings.prompts_per_step, (step + 1) * settings.prompts_per_step)
-            for term in loss.terms([demonstrations[at] for at in stream(len(demonstrations), settings.seed, span)]):
-                yield Term(settings.sft_coef * term.loss, {"sft_loss": term.loss.detach()})
+        span = range(step * settings.prompts_per_step, (step + 1) * settings.prompts_per_step)
+        for term in loss.terms([demonstrations[at] for at in stream(len(demonstrations), settings.seed, span)]):
+            yield Term(settings.sft_coef * term.loss, {"sft_loss": term.loss.detach()})
 
     return terms

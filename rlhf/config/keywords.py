@@ -145,6 +145,10 @@ class Running(TypedDict, total=False):
     trust_remote_code: bool
 
 
+class Sharding(TypedDict, total=False):
+    sharding: Literal["auto", "none", "fsdp"]
+
+
 class Supervised(TypedDict, total=False):
     epochs: int
     steps: int | None
@@ -157,11 +161,15 @@ class Decoding(TypedDict, total=False):
     greedy: bool
 
 
-class SFT(Starting, Reading, Writing, Supervised, Optimizing, HoldingOut, Templating, Saving, Running, total=False):
+class SFT(
+    Starting, Reading, Writing, Supervised, Optimizing, HoldingOut, Templating, Saving, Running, Sharding, total=False
+):
     pass
 
 
-class Reward(Starting, Reading, Writing, Supervised, Optimizing, HoldingOut, Templating, Saving, Running, total=False):
+class Reward(
+    Starting, Reading, Writing, Supervised, Optimizing, HoldingOut, Templating, Saving, Running, Sharding, total=False
+):
     pass
 
 
@@ -184,13 +192,25 @@ class Online(
     Templating,
     Saving,
     Running,
+    Sharding,
     total=False,
 ):
     pass
 
 
 class DPO(
-    Starting, Reading, Writing, Supervised, Anchoring, Optimizing, HoldingOut, Templating, Saving, Running, total=False
+    Starting,
+    Reading,
+    Writing,
+    Supervised,
+    Anchoring,
+    Optimizing,
+    HoldingOut,
+    Templating,
+    Saving,
+    Running,
+    Sharding,
+    total=False,
 ):
     kl_coef: float
 
@@ -280,6 +300,7 @@ class Run(TypedDict, total=False):
     kv_cache_tokens: int | None
     save_minutes: float
     reward_timeout: float
+    sharding: Literal["auto", "none", "fsdp"]
     chat_template_kwargs: dict[str, Any]
     lora_alpha: float | None
     lora_targets: str | Sequence[str]

@@ -14,12 +14,13 @@ from rlhf.config.online import Choosing, Criticizing, CuttingOff, Penalizing, St
 from rlhf.config.rewards import Judging, Rewarding
 from rlhf.config.rollout import Decoding, Interacting, Sampling
 from rlhf.config.settings import Settings
+from rlhf.config.sharding import Sharding
 from rlhf.config.training import Anchoring, HoldingOut, Optimizing, Saving, Starting, Supervised
 from rlhf.errors import UserError
 
 
 class SFTSettings(
-    Settings, Starting, Reading, Writing, Supervised, Optimizing, HoldingOut, Templating, Saving, Running
+    Settings, Starting, Reading, Writing, Supervised, Optimizing, HoldingOut, Templating, Saving, Running, Sharding
 ):
     """Fine-tune a model on demonstrations. The loss is on the completions only."""
 
@@ -27,7 +28,7 @@ class SFTSettings(
 
 
 class RewardSettings(
-    Settings, Starting, Reading, Writing, Supervised, Optimizing, HoldingOut, Templating, Saving, Running
+    Settings, Starting, Reading, Writing, Supervised, Optimizing, HoldingOut, Templating, Saving, Running, Sharding
 ):
     """Train a reward model on preferences, and report its held-out accuracy."""
 
@@ -35,7 +36,18 @@ class RewardSettings(
 
 
 class DPOSettings(
-    Settings, Starting, Reading, Writing, Supervised, Anchoring, Optimizing, HoldingOut, Templating, Saving, Running
+    Settings,
+    Starting,
+    Reading,
+    Writing,
+    Supervised,
+    Anchoring,
+    Optimizing,
+    HoldingOut,
+    Templating,
+    Saving,
+    Running,
+    Sharding,
 ):
     """Train a model on preferences directly, with no reward model or sampling."""
 
@@ -65,6 +77,7 @@ class OnlineSettings(
     Templating,
     Saving,
     Running,
+    Sharding,
 ):
     """Train a model against a reward, with a KL penalty to where it started."""
 
@@ -225,7 +238,7 @@ STAGES = ("sft", "pairs", "reward", "rl", "eval")
 EVERY_STAGE = [
     *("seed", "steps", "learning_rate", "lora_rank", "held_out", "max_length", "max_new_tokens", "temperature"),
     *("precision", "micro_batch_tokens", "activation_checkpointing", "save_every", "trackers", "trust_remote_code"),
-    *("speedups", "kv_cache_tokens", "save_minutes", "reward_timeout"),
+    *("speedups", "kv_cache_tokens", "save_minutes", "reward_timeout", "sharding"),
 ]
 POLICY_STAGES = ["chat_template_kwargs", "lora_alpha", "lora_targets"]  # a reward model may be of another family
 RL_ONLY = ["algorithm", "prompts_per_step", "samples_per_prompt", "kl_coef", "kl_budget"]

@@ -5,10 +5,26 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 from rlhf.errors import UserError
 
 T = TypeVar("T")
+
+_BUCKET = 2**24  # elements summed at a time
+
+
+def buckets(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
+    """Neighbours that go through one exchange."""
+    parts: list[list[Tensor]] = []
+    size = _BUCKET
+    for tensor in tensors:
+        if size >= _BUCKET:
+            parts.append([])
+            size = 0
+        parts[-1].append(tensor)
+        size += tensor.numel()
+    return parts
 
 
 class Cluster:
@@ -17,6 +33,7 @@ class Cluster:
     rank = 0
     size = 1
     device = torch.device("cpu")
+    mesh: DeviceMesh | None = None  # if trainable weights are sharded
 
     @property
     def is_main(self) -> bool:
@@ -28,6 +45,16 @@ class Cluster:
 
     def sum_in_place(self, tensors: Sequence[Tensor]) -> None:
         """Replaces each tensor by its sum over the processes."""
+        for bucket in buckets(tensors):
+            self.start_sum(bucket)()
+
+    def start_sum(self, tensors: Sequence[Tensor]) -> Callable[[], None]:
+        """The same in one exchange, which goes on in the background. The function that it returns completes it."""
+        return lambda: None
+
+    def all_agree(self, value: object) -> bool:
+        """After an error in a sharded job: whether every process soon comes here too, with the same value."""
+        return True
 
     def share(self, costs: Sequence[float]) -> list[int]:
         """The positions that this process takes, so that all carry about the same total cost."""

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from importlib.util import find_spec
@@ -15,6 +15,7 @@ from accelerate import Accelerator
 from accelerate.state import AcceleratorState, GradientState, PartialState
 from accelerate.utils import InitProcessGroupKwargs, gather_object
 from torch import Tensor
+from torch.distributed.device_mesh import init_device_mesh
 
 from rlhf.distributed.cluster import Cluster
 from rlhf.distributed.launcher import asked
@@ -29,24 +30,26 @@ class Launched(Cluster):
     """The processes that `accelerate launch` started, or this one alone on its best device.
 
     Models are not wrapped in DistributedDataParallel. Processes run different numbers of micro-batches,
-    even none, so gradients are summed once an optimizer step instead.
+    even none, so `GradientSum` takes its place. `sharding` is the setting of that name.
     """
 
-    _BUCKET = 2**24  # elements reduced at a time
     _LONGEST_WAIT = timedelta(hours=2)  # for another process; a slow reward can outlast NCCL's ten minutes
+    _WAIT_AFTER_ERROR = timedelta(seconds=20)
 
-    def __init__(self, trackers: Sequence[str] = (), folder: Path | None = None) -> None:
+    def __init__(self, trackers: Sequence[str] = (), folder: Path | None = None, sharding: str = "none") -> None:
         for tracker in trackers:
             if not find_spec(tracker):
                 raise UserError(f"the tracker {tracker} is not installed: pip install {tracker}")
         if (precision := os.environ.get("ACCELERATE_MIXED_PRECISION", "no")) not in ("no", "bf16"):
             raise UserError(f"mixed_precision {precision} is not supported: use bf16 or no")
-        for mode in ("FSDP", "DEEPSPEED", "MEGATRON_LM", "PARALLELISM_CONFIG"):
+        for mode in ("DEEPSPEED", "MEGATRON_LM", "PARALLELISM_CONFIG"):
             if os.environ.get(f"ACCELERATE_USE_{mode}", "").lower() == "true":
-                raise UserError(f"{mode} launches are not supported: use a data-parallel Accelerate config")
+                raise UserError(f"{mode} launches are not supported: use a data-parallel or FSDP config")
         self.asked, self._logged_step = asked(), 0
         self._states: list[dict[str, Any]] = [{} for _ in _SHARED_STATES]
-        with self._own_state():  # a process group that exists is used, and a new one stays for later calls
+        # A process group that exists is used, and a new one stays for later calls. Accelerate wraps no model, so its
+        # own FSDP plugin stays out.
+        with self._own_state(), patch.dict(os.environ, ACCELERATE_USE_FSDP="false"):
             self._accelerator = Accelerator(
                 cpu=not torch.cuda.is_available(),
                 log_with=list(trackers) or None,
@@ -59,6 +62,18 @@ class Launched(Cluster):
             self.device = self._accelerator.device
         if self.device.type == "cpu":
             self.device = torch.device("cpu")  # Accelerate numbers it, and tensors do not
+        if sharding == "fsdp" or (sharding == "auto" and self.asked.fsdp):
+            self._make_mesh()
+
+    def _make_mesh(self) -> None:
+        if not torch.distributed.is_initialized():
+            backend = torch.distributed.get_default_backend_for_device(self.device)
+            torch.distributed.init_process_group(backend, store=torch.distributed.HashStore(), rank=0, world_size=1)
+        if torch.distributed.get_world_size() != self.size:
+            raise UserError("sharding needs the processes that `accelerate launch` or torchrun started")
+        self.mesh = init_device_mesh(self.device.type, (self.size,))
+        self.gather([])  # the next line has little patience
+        self._after_error = torch.distributed.new_group(backend="gloo", timeout=self._WAIT_AFTER_ERROR)
 
     @contextmanager
     def _own_state(self) -> Iterator[None]:
@@ -73,18 +88,26 @@ class Launched(Cluster):
         with self._own_state():
             return gather_object(items)
 
-    def sum_in_place(self, tensors: Sequence[Tensor]) -> None:
+    def start_sum(self, tensors: Sequence[Tensor]) -> Callable[[], None]:
         if self.size == 1:
-            return
-        bucket: list[Tensor] = []
-        for tensor in tensors:
-            bucket.append(tensor)
-            if tensor is tensors[-1] or sum(part.numel() for part in bucket) >= self._BUCKET:
-                total = torch.cat([part.flatten().to(self.device) for part in bucket])
-                torch.distributed.all_reduce(total)
-                for part, summed in zip(bucket, total.split([part.numel() for part in bucket]), strict=True):
-                    part.copy_(summed.view_as(part))
-                bucket = []
+            return lambda: None
+        total = torch.cat([part.flatten().to(self.device) for part in tensors])
+        exchange = torch.distributed.all_reduce(total, async_op=True)
+
+        def finish() -> None:
+            exchange.wait()
+            for part, summed in zip(tensors, total.split([part.numel() for part in tensors]), strict=True):
+                part.copy_(summed.view_as(part))
+
+        return finish
+
+    def all_agree(self, value: object) -> bool:
+        values: list[object] = [None] * self.size
+        try:  # in a group of its own, since others may be waiting in another exchange of the first
+            torch.distributed.all_gather_object(values, value, self._after_error)
+        except RuntimeError:  # one is gone, or did not come
+            return False
+        return all(each == value for each in values)
 
     def start_tracking(self, settings: Mapping[str, Any], run_id: str, logged_step: int) -> None:
         """Goes on with the trackers' run of this id, which already has the steps up to `logged_step`."""

@@ -7,11 +7,19 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import psutil
 import yaml
 
 _LAUNCHER = re.compile(r"accelerate(-launch|\.commands\.launch|\.commands\.accelerate_cli)?(\.exe)?")
+_FOLLOWED = {  # the FSDP options that sharding follows, with their values
+    "fsdp_version": ("2",),
+    "fsdp_activation_checkpointing": ("true", "false"),
+    "fsdp_offload_params": ("false",),
+    "fsdp_reshard_after_forward": ("false",),
+    "fsdp_state_dict_type": ("full_state_dict",),
+}
 
 
 @dataclass(frozen=True)
@@ -19,12 +27,15 @@ class Asked:
     mixed_precision: str | None = None
     default_threads: bool = False  # the launcher chose OMP_NUM_THREADS, and not the user
     unused: tuple[str, ...] = ()  # options that change nothing here
+    fsdp: bool = False
+    activation_checkpointing: bool = False
 
 
 def asked() -> Asked:
     precision = os.environ.get("ACCELERATE_MIXED_PRECISION")
+    fsdp = _is_on("ACCELERATE_USE_FSDP")
     if precision is None:  # a launcher always sets it
-        return Asked()
+        return Asked(fsdp=fsdp)
     options, environment = _launcher() or (None, {})
     config = _config(options) if options else {}
     if options and not options.mixed_precision and config.get("mixed_precision") is None:
@@ -41,7 +52,19 @@ def asked() -> Asked:
         "dynamo_backend": os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no").lower() != "no",
     }
     threads = options is None or options.num_cpu_threads_per_process or "OMP_NUM_THREADS" in environment
-    return Asked(precision, not threads, tuple(name for name, given in unused.items() if given))
+    names = [name for name, given in unused.items() if given] + (_unused_by_fsdp(options, config) if fsdp else [])
+    return Asked(precision, not threads, tuple(names), fsdp, fsdp and _is_on("FSDP_ACTIVATION_CHECKPOINTING"))
+
+
+def _is_on(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() == "true"
+
+
+def _unused_by_fsdp(options: Namespace | None, config: dict[str, Any]) -> list[str]:
+    """Of the FSDP options in the config and the flags."""
+    flags = {name: getattr(options, name) for name in getattr(options, "nondefault", ()) if name.startswith("fsdp_")}
+    given = (config.get("fsdp_config") or {}) | flags
+    return sorted(name for name, value in given.items() if str(value).lower() not in _FOLLOWED.get(name, ()))
 
 
 def cpu_threads() -> int | None:
@@ -73,7 +96,7 @@ def _launcher() -> tuple[Namespace, dict[str, str]] | None:
     return None
 
 
-def _config(options: Namespace) -> dict[str, object]:
+def _config(options: Namespace) -> dict[str, Any]:
     from accelerate.commands.config import default_config_file
 
     path = Path(options.config_file or default_config_file)

@@ -40,7 +40,7 @@ class Backbone:
         self.body, self.config = self.model.base_model, self.model.config.get_text_config()
         self.name = short_name(self.model.name_or_path) or self.config.model_type
         self.device, self.memory, self.budget, self._say = compute.device, compute.memory, compute.budget, compute.say
-        self.mode = Mode()
+        self.mode = Mode(sharded=compute.mesh is not None)
         self.projections = {module: Projection([each], self.mode) for module, each in linear_layers(self.body).items()}
         self.layers = [projection.layers[0] for projection in self.projections.values()]
         self.called: set[Linear] = set()  # the layers that the probe's pass went through

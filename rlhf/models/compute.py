@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 
 from rlhf.kernels.matmul import has_bf16
 from rlhf.models.memory import Budget, Memory
@@ -24,6 +25,7 @@ class Compute:
     activation_checkpointing: bool = False
     speedups: bool = True
     trust_remote_code: bool = False
+    mesh: DeviceMesh | None = None  # the processes that trainable weights are sharded over
     say: Callable[[str], None] = field(default=lambda message: None, repr=False)
 
     @cached_property

@@ -1,11 +1,13 @@
 """Opens models from the Hub or a folder, with every weight accounted for."""
 
 from contextlib import suppress
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from accelerate import init_empty_weights
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from rlhf.data import Renderer
@@ -15,6 +17,7 @@ from rlhf.kernels.rounding import rounded
 from rlhf.models import adapters
 from rlhf.models.compute import Compute
 from rlhf.models.keys import in_body, listed, unused
+from rlhf.models.linear import linear_layers
 from rlhf.models.lora import Lora
 from rlhf.models.sources import adapter_config, base_of, find_file, loading
 from rlhf.runtime import allocator
@@ -100,7 +103,8 @@ def load_model(
 
     Only with `new_head` may there be any: a classifier then has one output, whatever head its files hold.
     If it is to run in bf16 with frozen matrices, they keep the type of their files, and go straight to the device.
-    All else is in fp32. A peft adapter comes back merged into its base, so that it is part of the reference.
+    So do the linear layers of one whose masters are sharded. All else is in fp32.
+    A peft adapter comes back merged into its base, so that it is part of the reference.
     If `lora` continues it, its factors are left for `Weights` to attach.
     """
     with loading(name), private.unmapped_files(), allocator.whole_models():
@@ -116,7 +120,8 @@ def load_model(
             config.update(_ONE_OUTPUT if new_head else {"num_labels": labels})
         # A language model's adapter may change the vocabulary head, so it is merged into a model that has one.
         causal = merges and not labels and (adapter.task_type == "CAUSAL_LM" or "lm_head" in "".join(weights))
-        small = compute.tries_bf16(config) and not (lora and lora.rank == 0)
+        trains_all = bool(lora and lora.rank == 0)
+        small = compute.tries_bf16(config) and not (trains_all and (compute.mesh is None or merges))
         loaded_class = AutoModelForCausalLM if causal else auto_class
         model, info = _from_pretrained(loaded_class, name, config, compute, small=small, merges=merges)
         new = set(info["missing_keys"]) | {key for key, *_ in info["mismatched_keys"]}
@@ -129,8 +134,11 @@ def load_model(
             new |= {key for key, _ in model.named_parameters() if not in_body(model, key)}
         _check_weights(model, name, auto_class, info, new, new_head=new_head)
         model.config.dtype = stored
+        if trains_all and small:
+            _buffers_in_fp32(model, loaded_class, compute)
+        linear = {layer.weight for layer in linear_layers(model.base_model).values()}
         for weight in model.parameters():
-            if weight.dim() < 2:
+            if weight.dim() < 2 or (trains_all and weight not in linear):
                 weight.data = weight.data.float()
             elif merges and small and stored != torch.float32:
                 weight.data = rounded(weight.data, torch.bfloat16)
@@ -155,6 +163,19 @@ def _from_pretrained(
         trust_remote_code=compute.trust_remote_code,
         **{"attn_implementation": "eager"} if capped else {},  # the default kernel leaves the cap out
     )
+
+
+def _buffers_in_fp32(model: Any, auto_class: Any, compute: Compute) -> None:
+    """As if the model had loaded in fp32. Gemma, for one, computes the scale of its embeddings in the loaded type."""
+    narrow = [name for name, each in model.named_buffers() if each.is_floating_point() and each.dtype != torch.float32]
+    if narrow:
+        with init_empty_weights(include_buffers=False):
+            options = {"dtype": torch.float32, "trust_remote_code": compute.trust_remote_code}
+            exact = auto_class.from_config(deepcopy(model.config), **options)
+        stored = model.state_dict()
+        for name in narrow:
+            buffer = model.get_buffer(name)
+            buffer.data = (buffer if name in stored else exact.get_buffer(name)).to(buffer.device, torch.float32)
 
 
 def _with_head(auto_class: Any, source: Any, compute: Compute) -> Any:

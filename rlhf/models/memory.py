@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary, WeakSet
 import torch
 from torch import nn
 
+from rlhf.distributed.sharding import local, master
 from rlhf.errors import UserError
 
 T = TypeVar("T")
@@ -122,5 +123,5 @@ class Memory:
 
 def _unallocated(models: Iterable[nn.Module]) -> int:
     """Bytes that training will claim before its first step."""
-    weights = (weight for model in models for weight in model.parameters())
-    return _TRAINING_BYTES * sum(each.numel() for each in weights if each.requires_grad and each.grad is None)
+    masters = (master(weight) for model in models for weight in model.parameters() if weight.requires_grad)
+    return _TRAINING_BYTES * sum(local(each).numel() for each in masters if each.grad is None)

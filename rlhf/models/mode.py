@@ -14,6 +14,7 @@ class Mode:
     dtype: torch.dtype = torch.float32
     adapter: bool = True  # whether LoRA applies
     folded: bool = False  # whether it is folded into a copy of the weights
+    sharded: bool = False  # whether trainable weights have masters elsewhere, and so need not be in fp32 here
     prepacked: bool = False  # whether the weights have a copy in the layout that suits many small matmuls
     compiler: Compiler = field(default_factory=Compiler)
     keeps_copies: bool = True  # otherwise each is made for one use, so that only one layer's exist at a time

@@ -7,8 +7,10 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from rlhf.distributed.sharding import shard
 from rlhf.errors import UserError
 from rlhf.kernels.attention import PLAIN_KEYS
+from rlhf.kernels.rounding import rounded
 from rlhf.models.backbone import Backbone
 from rlhf.models.compute import Compute
 from rlhf.models.probe import Probe
@@ -23,6 +25,10 @@ _GRADIENT_SLACK = 4  # a gradient has crossed every layer twice
 
 def prepare(probe: Probe, compute: Compute, *, may_share_prefixes: bool = True) -> Backbone:
     """Until the precision is chosen, no weight is changed and no copy kept."""
+    if compute.mesh is not None:
+        trainable = [weight for weight in probe.model.parameters() if weight.requires_grad]
+        with allocator.whole_models():
+            shard(trainable, compute.mesh, lambda master, weight: rounded(master, weight.dtype, weight))
     backbone = Backbone(probe, compute)
     mode, model = backbone.mode, backbone.model
     continued = any(up.any() for layer in backbone.layers for up in layer.factors[1:])  # a new adapter changes nothing
@@ -90,10 +96,10 @@ def _choose_precision(backbone: Backbone, compute: Compute) -> None:
 
 
 def _convert_frozen_weights(backbone: Backbone) -> None:
-    """Embeddings lose no bits. The other frozen weights take the compute type, or fp32."""
+    """Embeddings lose no bits. The other frozen weights, and sharded ones, take the compute type or fp32."""
     model, dtype = backbone.model, backbone.mode.dtype
     for layer in backbone.called:
-        if not layer.weight.requires_grad:
+        if backbone.mode.sharded or not layer.weight.requires_grad:
             layer.weight.data = layer.value(dtype, adapter=False)
     embeddings = [module for module in model.modules() if isinstance(module, nn.Embedding)]
     kept = {each.weight for each in (*embeddings, model.get_output_embeddings()) if each is not None}

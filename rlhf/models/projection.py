@@ -19,7 +19,7 @@ class Projection:
     """Stands in for the `forward` of some linear layers, whose outputs it gives side by side.
 
     The modules and their parameters stay as they are. Matmuls read copies in the compute type, and frozen weights
-    become views of their copy, so that they are stored once.
+    become views of their copy, so that they are stored once. So do weights whose masters are sharded.
     """
 
     def __init__(self, layers: Sequence[Linear], mode: Mode) -> None:
@@ -93,7 +93,7 @@ class Projection:
 
     def _plain(self, out: Tensor | None) -> Tensor:
         matrix = self._joined(out, adapter=False)
-        if self.mode.keeps_copies and not self.weights[0].requires_grad:
+        if self.mode.keeps_copies and (self.mode.sharded or not self.weights[0].requires_grad):
             self._store(matrix)
         return matrix
 

@@ -1,6 +1,6 @@
 """The model that the KL penalty holds a policy to."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from typing import Self
 
@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from rlhf.data.examples import Transcript
+from rlhf.distributed.sharding import local, local_like, master, refresh
 from rlhf.models.compute import Compute
 from rlhf.models.loading import load_model, make_room
 from rlhf.models.policy import Policy, acting_states, per_action, targets_of
@@ -43,18 +44,23 @@ class Reference:
         if self._adapter_off:
             for layer in policy.backbone.layers:
                 for up in layer.factors[1:]:
-                    up *= factor
-            return
+                    local(master(up)).mul_(factor)
+        else:
+            for trained, start in self._starts(policy):
+                local(trained).lerp_(local_like(start, trained).float(), 1 - factor)
+        refresh(policy.weights.trainable.values())
+
+    def _starts(self, policy: Policy) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each trainable weight of `policy`, with its value in this model."""
         if policy.weights.lora and policy.weights.lora.continues:
             starts = dict(self.policy.model.named_parameters())
-            for name, trained in policy.weights.trainable.items():
-                if name in starts:  # the rows of new tokens have no start of their own
-                    trained.lerp_(starts[name], 1 - factor)
+            # The rows of new tokens have no start of their own.
+            yield from ((each, starts[name]) for name, each in policy.weights.trainable.items() if name in starts)
             return
-        projections = dict.fromkeys(self.policy.backbone.projections.values())
-        values = {weight: value for each in projections for weight, value in each.values().items()}
-        for weight, start in zip(policy.model.parameters(), self.policy.model.parameters(), strict=True):
-            weight.lerp_(values.get(start, start).float(), 1 - factor)
+        trained = dict(zip(self.policy.model.parameters(), map(master, policy.model.parameters()), strict=True))
+        for projection in dict.fromkeys(self.policy.backbone.projections.values()):
+            yield from ((trained.pop(each), value) for each, value in projection.values().items() if each in trained)
+        yield from ((each, start) for start, each in trained.items())
 
     def logprobs(self, transcripts: Sequence[Transcript], temperature: float = 1.0) -> list[Tensor]:
         with self.active():

@@ -11,6 +11,7 @@ from peft import get_peft_model
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from rlhf.distributed.sharding import master
 from rlhf.errors import UserError
 from rlhf.kernels.rounding import rounded
 from rlhf.models import adapters
@@ -51,7 +52,7 @@ class Weights:
         stacked = lora and not lora.continues and source and adapter_config(source)
         self.exports_adapter = bool(self._adapted and model.can_generate() and not stacked)
         if lora and not lora.rank:
-            model.float().requires_grad_(True)
+            model.requires_grad_(True)
 
     def _attach(self, lora: Lora, token_rows: Sequence[int], source: str) -> Any:
         model = self._model
@@ -82,7 +83,8 @@ class Weights:
 
     @property
     def trainable(self) -> dict[str, nn.Parameter]:
-        return {name: weight for name, weight in self._model.named_parameters() if weight.requires_grad}
+        """What the optimizer changes. Sharded ones reach the model by `sharding.refresh`."""
+        return {name: master(weight) for name, weight in self._model.named_parameters() if weight.requires_grad}
 
     @torch.no_grad()
     def save(

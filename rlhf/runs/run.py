@@ -39,7 +39,8 @@ _PROMPTS_A_ROUND = 32  # for each process
 def start(settings: Running) -> tuple[Launched, Terminal, Compute]:
     """The processes, the terminal and the device."""
     garbage.resume()
-    cluster = Launched(getattr(settings, "trackers", ()), Path(getattr(settings, "out", ".")).expanduser())
+    out, sharding = Path(getattr(settings, "out", ".")).expanduser(), getattr(settings, "sharding", "none")
+    cluster = Launched(getattr(settings, "trackers", ()), out, sharding)
     terminal = Terminal(quiet=not cluster.is_main)
     for option in cluster.asked.unused:
         terminal.say(f"Accelerate's {option} is not used")
@@ -52,9 +53,11 @@ def start(settings: Running) -> tuple[Launched, Terminal, Compute]:
         precision,
         micro_batch_tokens=settings.micro_batch_tokens,
         kv_cache_tokens=getattr(settings, "kv_cache_tokens", None),
-        activation_checkpointing=getattr(settings, "activation_checkpointing", False),
+        activation_checkpointing=getattr(settings, "activation_checkpointing", False)
+        or cluster.asked.activation_checkpointing,
         speedups=settings.speedups,
         trust_remote_code=settings.trust_remote_code,
+        mesh=cluster.mesh,
         say=terminal.say,
     )
     return cluster, terminal, compute

@@ -2,18 +2,20 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, Protocol
 
 from rlhf.config.schema import TrainingSettings
 from rlhf.config.validation import plain
+from rlhf.distributed import sharding
+from rlhf.distributed.cluster import Cluster
 from rlhf.errors import Interrupted, StopTraining, UserError
 from rlhf.runs import branch
 from rlhf.runs.lineage import Lineage
 from rlhf.runs.run import Run
 from rlhf.runtime import migrations
 from rlhf.runtime.checkpoints import State, load_checkpoint, save_checkpoint
-from rlhf.runtime.signals import held, unswallowed
+from rlhf.runtime.signals import held, received, unswallowed
 from rlhf.runtime.storage import saved_checkpoints
 from rlhf.train.atomic import AtomicSteps, Loop
 
@@ -42,16 +44,16 @@ class Trainer:
     def __init__(self, run: Run[TrainingSettings], loop: Loop, steps: int, monitor: Monitor, planned: Lineage) -> None:
         self.run, self.loop, self.steps, self.monitor = run, loop, steps, monitor
         self._atomic, self._planned = AtomicSteps(loop), planned
-        self._unconcluded: dict[str, float] | None = (
-            None  # the metrics of a step that is yet to be monitored and logged
-        )
+        self._unconcluded: dict[str, float] | None = None  # the metrics of a step yet to be monitored and logged
         self._saved_at, self._lineage_is_saved = time.monotonic(), False
+        self._is_sharded = run.cluster.mesh is not None
         self._resume()
+        self._signals_seen = len(received())
 
     def train(self) -> None:
         """Takes the remaining steps. However it ends, the last finished one is saved."""
         run, loop = self.run, self.loop
-        with self.saving_at_exit(), unswallowed():
+        with self.saving_at_exit(), unswallowed(), self._in_lockstep():
             self._conclude()
             with run.terminal.progress(run.title, loop.steps_done, self.steps) as advance:
                 while loop.steps_done < self.steps:
@@ -63,6 +65,20 @@ class Trainer:
 
     def step(self) -> dict[str, float]:
         """One step, logged, and saved if it is due."""
+        with self._in_lockstep():
+            metrics = self._step()
+            if self._is_sharded:
+                fresh = received()[self._signals_seen :]
+                self._signals_seen += len(fresh)
+                if stops := self.run.cluster.gather(fresh):
+                    raise Interrupted("Interrupted.", stops[0])
+        return metrics
+
+    def _in_lockstep(self) -> AbstractContextManager[None]:
+        """A sharded checkpoint needs every process, so a stop signal waits for the step's end, and then stops all."""
+        return held() if self._is_sharded else nullcontext()
+
+    def _step(self) -> dict[str, float]:
         run, loop = self.run, self.loop
         self._conclude()
         if loop.steps_done >= self.steps:
@@ -104,52 +120,58 @@ class Trainer:
             self._atomic.is_whole = False
             raise
 
-        def write() -> None:
+        def write() -> bool:
             run.folder.log("metrics.jsonl", [metrics])
             self._unconcluded = None
-            overdue = time.monotonic() - self._saved_at >= 60 * run.settings.save_minutes
-            if overdue or step % run.settings.save_every == 0:
-                self._save_here()
+            return time.monotonic() - self._saved_at >= 60 * run.settings.save_minutes
 
         with held():
-            run.on_main(write)
+            is_overdue = run.on_main(write)
             self._unconcluded = None
+            if is_overdue or step % run.settings.save_every == 0:
+                self.save()
             run.cluster.track(step, metrics)
 
     def state_dict(self) -> State:
-        own = {"logs": self.run.folder.log_sizes(), "unconcluded": self._unconcluded}
-        return self.loop.state_dict() | self.monitor.state_dict() | own
+        logs = self.run.folder.log_sizes() if self.run.cluster.is_main else {}
+        return self.loop.state_dict() | self.monitor.state_dict() | {"logs": logs, "unconcluded": self._unconcluded}
 
     def load_state_dict(self, state: State) -> None:
         self.loop.load_state_dict(state)
+        sharding.refresh(self.loop.updater.parameters)
         self.monitor.load_state_dict(state)
         self._unconcluded = state["unconcluded"]
 
     def save(self) -> None:
         """Writes a checkpoint of the last finished step, unless there is one."""
         with held():
-            self.run.on_main(self._save_here)
+            self._save(self.run.cluster)
 
     @contextmanager
     def saving_at_exit(self) -> Iterator[None]:
-        """Saves the last finished step. After an error the other processes may be gone: the main one saves alone."""
+        """Saves the last finished step. After an error the other processes may be gone: the main one saves alone.
+
+        A sharded run needs them, and is saved then only if all have stopped at the same step.
+        """
+        cluster = self.run.cluster
         try:
             yield
         except BaseException:
-            if self.run.cluster.is_main:
-                with suppress(Interrupted, UserError), held():  # the first cause is the one to report
-                    self._save_here()
+            with suppress(Interrupted, UserError), held():  # the first cause is the one to report
+                if self._is_sharded and cluster.all_agree((self.loop.steps_done, self._atomic.is_whole)):
+                    self._save(cluster)
+                elif not self._is_sharded and cluster.is_main:
+                    self._save(Cluster())
             raise
         self.save()
 
-    def _save_here(self) -> None:
-        """All processes have the same state, so the main one saves it without the others."""
+    def _save(self, cluster: Cluster) -> None:
         run, folder = self.run, self.run.out / "checkpoints"
         if not self._atomic.is_whole or self.loop.steps_done == run.saved_step or run.is_done:
             return
         if not self._lineage_is_saved:
-            self._planned.write(folder)
-        save_checkpoint(folder, self.state_dict(), run.settings.keep_checkpoints)
+            cluster.on_main(lambda: self._planned.write(folder))
+        save_checkpoint(folder, self.state_dict(), run.settings.keep_checkpoints, cluster)
         run.saved_step, self._saved_at, self._lineage_is_saved = self.loop.steps_done, time.monotonic(), True
 
     def _resume(self) -> None:
@@ -161,7 +183,8 @@ class Trainer:
         origin = None if own else branch.origin(run)
         state: State = {"logs": {}}
         if path := own[-1] if own else origin:
-            state = migrations.checkpoint_state(load_checkpoint(path, run.cluster), list(self.loop.updater.named))
+            stored = load_checkpoint(path, run.cluster, into=None if origin else self.loop.updater.tensors())
+            state = migrations.checkpoint_state(stored, list(self.loop.updater.named))
             if origin:
                 branch.check_length(run, origin, state["step"], self.steps)
             elif state["step"] > self.steps:

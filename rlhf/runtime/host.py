@@ -12,6 +12,8 @@ from rlhf.runtime.process import quiet, threads
 # oneDNN and PyTorch's wrapper of it each keep kernels for 1024 shapes, and read these on first use. Packed rows
 # seldom repeat a shape, so over a run the stale kernels, and the holes between them, would double the memory.
 _ENVIRONMENT = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "64"}
+# An FSDP launch sets this, and transformers then leaves a model's weights unread on all processes but the first.
+_EMPTY_MODELS = "FSDP_CPU_RAM_EFFICIENT_LOADING"
 
 
 @contextmanager
@@ -39,6 +41,8 @@ def without_torch() -> Iterator[None]:
         for name in _ENVIRONMENT.keys() - os.environ.keys():
             os.environ[name] = _ENVIRONMENT[name]
             undo.callback(os.environ.pop, name, None)
+        if _EMPTY_MODELS in os.environ:
+            undo.callback(os.environ.update, {_EMPTY_MODELS: os.environ.pop(_EMPTY_MODELS)})
         yield
 
 

@@ -81,6 +81,11 @@ def held() -> Iterator[None]:
             _stops.holds -= 1
 
 
+def received() -> list[int]:
+    """The stop signals so far."""
+    return list(_stops.received)
+
+
 class TimeIsUp(BaseException):
     """Not an `Exception`, which the timed code may well catch."""
 

@@ -40,7 +40,7 @@ class AtomicSteps:
         """Takes a step and yields its metrics. A stop signal then waits until the block has noted them.
 
         Until the first update, a signal simply ends the step. After that, a step of several updates is undone from a
-        copy. If that copy would be too large, or there is just one update, the signal waits for the step's end.
+        copy. If that would be too large or sharded, or there is just one update, the signal waits for the step's end.
         """
         loop, updater, cluster = self.loop, self.loop.updater, self.loop.updater.cluster
         before, applied = loop.state_dict(), updater.applied
@@ -48,7 +48,8 @@ class AtomicSteps:
 
         def before_update() -> None:
             if updater.applied == applied:
-                if loop.updates_a_step > 1 and sum(each.nbytes for each in updater.tensors().values()) <= _LARGEST_COPY:
+                copies = loop.updates_a_step > 1 and cluster.mesh is None
+                if copies and sum(each.nbytes for each in updater.tensors().values()) <= _LARGEST_COPY:
                     copy.update({key: each.to("cpu", copy=True) for key, each in updater.tensors().items()})
                 else:
                     waiting.enter_context(held())

@@ -1,7 +1,7 @@
 """The objectives of the supervised loop."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import torch
@@ -33,9 +33,11 @@ class SFTLoss:
 
     def terms(self, batch: Sequence[Transcript]) -> Iterator[Term]:
         count = sum(map(action_count, batch))
-        for piece in self.policy.backbone.micro_batches([[each.ids] for each in batch], self.cluster):
+        pieces = self.policy.backbone.micro_batches([[each.ids] for each in batch], self.cluster)
+        for piece in pieces:
             transcripts = [batch[index] for index in piece]
-            yield Term(-self.policy.read(transcripts)[0].sum() / count, {"tokens": _tokens(transcripts)})
+            loss = -self.policy.read(transcripts)[0].sum() / count
+            yield Term(loss, {"tokens": _tokens(transcripts)}, is_last=piece is pieces[-1])
 
 
 @dataclass(frozen=True)
@@ -52,9 +54,10 @@ class PairwiseLoss:
     def terms(self, batch: Sequence[EncodedComparison]) -> Iterator[Term]:
         count = sum(map(self.size, batch))
         sequences = [[each.ids for each in item.transcripts] for item in batch]
-        for piece in self.backbone.micro_batches(sequences, self.cluster):
-            for items in self._fitting([batch[index] for index in piece]):
-                yield self._term(items, count)
+        pieces = self.backbone.micro_batches(sequences, self.cluster)
+        parts = [part for piece in pieces for part in self._fitting([batch[index] for index in piece])]
+        for items in parts:
+            yield replace(self._term(items, count), is_last=items is parts[-1])
 
     def _term(self, items: list[EncodedComparison], count: int) -> Term:
         transcripts = [each for item in items for each in item.transcripts]

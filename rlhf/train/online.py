@@ -40,7 +40,7 @@ class OnlineLoop(Generic[Trace]):
         *,
         kl: KLControl | None = None,
         seed: int = 0,
-        extra_terms: Callable[[int], Iterable[Term]] = lambda step: (),
+        extra_terms: Callable[[int], Iterable[Term]] | None = None,
         pull: Callable[[float], None] = lambda factor: None,
     ) -> None:
         self.agent, self.source, self.algorithm, self.updater = agent, source, algorithm, updater
@@ -157,13 +157,13 @@ class OnlineLoop(Generic[Trace]):
         self, traces: Sequence[Trace], batch: Batch, old: Batch, credit: Credit, rows: list[int], on_policy: bool
     ) -> Iterator[Term]:
         weights = loss_weights(batch.mask[rows], self.algorithm.reduction, self.source.horizon)
-        for piece in self.agent.micro_batches([traces[row] for row in rows]):
+        for piece in (pieces := self.agent.micro_batches([traces[row] for row in rows])):
             taken = [rows[position] for position in piece]
             decisions = self.agent.evaluate([traces[row] for row in taken], entropies=self.algorithm.entropy_coef > 0)
             if on_policy and self.algorithm.update_epochs > 1:
                 _note_logprobs(old, taken, decisions)
             columns, device = int(batch.mask[taken].sum(1).max()), decisions.logprobs.device
-            yield online_term(
+            term = online_term(
                 decisions,
                 (batch if on_policy else old).take(taken, columns, device),
                 credit.take(taken, columns, device),
@@ -172,7 +172,8 @@ class OnlineLoop(Generic[Trace]):
                 self.kl.coef,
                 on_policy,
             )
-        yield from self.extra_terms(self.steps_done)
+            yield replace(term, is_last=piece is pieces[-1] and not self.extra_terms)
+        yield from self.extra_terms(self.steps_done) if self.extra_terms else ()
 
     def state_dict(self) -> State:
         """All that a resume needs: every random choice is a function of these."""

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import scipy
-import torch
 from torch import Tensor, nn
 
 from rlhf.core.masked import finite_mean
+from rlhf.distributed.sharding import assign, refresh
 from rlhf.runtime.signals import held
 
 _AIM, _CLOSE_ENOUGH = 0.97, 0.93  # shares of the budget
@@ -68,6 +68,7 @@ class Selection:
     def validate(self, step: int) -> Validation:
         """Returns the present weights' figures. If those are over the budget, a point on their way back competes."""
         live, choice = self._copy(), self.choice
+        refresh(self.parameters.values())  # an earlier validation may have failed
         trial = present = self.measure(step, 1.0)
         try:
             if not choice.history:
@@ -80,7 +81,8 @@ class Selection:
             self.choice = self._offer(choice, trial, weights)
         finally:
             with held():
-                self._load(live)
+                self._assign(live)
+        refresh(self.parameters.values())
         return present
 
     @contextmanager
@@ -149,7 +151,11 @@ class Selection:
     def _copy(self) -> Weights:
         return {name: parameter.detach().to("cpu", copy=True) for name, parameter in self.parameters.items()}
 
-    @torch.no_grad()
     def _load(self, weights: Weights) -> None:
+        self._assign(weights)
+        refresh(self.parameters.values())
+
+    def _assign(self, weights: Weights) -> None:
+        """Needs no other process, so it is safe after an error."""
         for name, parameter in self.parameters.items():
-            parameter.copy_(weights[name])
+            assign(parameter, weights[name])

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rlhf.distributed import sharding
 from rlhf.distributed.cluster import Cluster
+from rlhf.distributed.gradients import GradientSum
 from rlhf.errors import UserError
 from rlhf.runtime.checkpoints import State
 
@@ -23,10 +25,14 @@ _CURVES: dict[str, Callable[[float], float]] = {  # of the share of the steps th
 
 @dataclass(frozen=True)
 class Term:
-    """A micro-batch's part of the loss, already weighted by global counts, and its parts of some sums."""
+    """A micro-batch's part of the loss, already weighted by global counts, and its parts of some sums.
+
+    If it `is_last` on its process, gradients are summed over processes during its backward pass, and not after it.
+    """
 
     loss: Tensor
     sums: Mapping[str, Tensor | float]
+    is_last: bool = False
 
 
 Retry = Callable[[Callable[[], Any]], Any]
@@ -93,6 +99,7 @@ class Updater:
         self.optimizer = torch.optim.AdamW([options for group in groups for options in _options(group)], fused=True)
         self.applied = self.skipped = self._skipped_in_a_row = 0
         self.before_update: Callable[[], None] = lambda: None
+        sharding.share_streams(sharding.units_of(self.parameters))
         self._allocate_state()
 
     def _allocate_state(self) -> None:
@@ -101,7 +108,7 @@ class Updater:
             for parameter in self.parameters:
                 parameter.grad = torch.zeros_like(parameter)
                 moments = {kind: torch.zeros_like(parameter) for kind in ("exp_avg", "exp_avg_sq")}
-                self.optimizer.state[parameter] = {"step": parameter.new_zeros(()), **moments}
+                self.optimizer.state[parameter] = {"step": sharding.local(parameter).new_zeros(()), **moments}
         except torch.OutOfMemoryError:
             raise UserError(
                 "the gradients and Adam's state do not fit in GPU memory: use LoRA or a smaller model"
@@ -109,20 +116,34 @@ class Updater:
 
     def accumulate(self, terms: Callable[[], Iterable[Term]]) -> dict[str, float]:
         """Leaves the global gradient in the parameters. Returns the global sums, with the `loss`."""
+        gradient, is_spoiled = GradientSum(self.parameters, self.cluster), False
 
         def backward() -> Iterator[Term]:
-            self.optimizer.zero_grad(set_to_none=False)
+            nonlocal is_spoiled
+            is_spoiled |= gradient.has_begun  # a retry, after the others have had some of the first try
+            # The optimizer's `zero_grad` cannot mix sharded and whole gradients.
+            torch._foreach_zero_([*map(sharding.local, _gradients(self.parameters))])
+            had_last = False
             for term in terms():
-                term.loss.backward()
+                assert not had_last, "a term came after the last"
+                gradient.backward(term.loss, is_last=(had_last := term.is_last))
                 yield term
 
-        sums = total(backward, self.cluster, self.retry)
-        self.cluster.sum_in_place(_gradients(self.parameters))
-        return sums
+        def to_the_end(work: Callable[[], Any]) -> Any:
+            try:
+                result = self.retry(work)
+            except UserError:
+                gradient.finish()  # the others learn of the error after their exchanges
+                raise
+            gradient.finish()
+            return result
+
+        sums = total(backward, self.cluster, to_the_end)
+        return self.accumulate(terms) if any(self.cluster.gather([is_spoiled])) else sums
 
     def apply(self, step: int, loss: float) -> float:
         """Steps along the gradient, unless it or the loss is not finite. Returns the first group's norm."""
-        norms = [nn.utils.get_total_norm(_gradients(group.parameters.values()), foreach=True) for group in self.groups]
+        norms = [self._norm(group) for group in self.groups]
         if math.isfinite(loss + float(sum(norms))):
             self.before_update()
             for group, norm in zip(self.groups, norms, strict=True):
@@ -133,6 +154,7 @@ class Updater:
             self.optimizer.step()
             # The fused step does not mark the weights as changed, and the engine's copies rely on that mark.
             torch.autograd.graph.increment_version(self.parameters)
+            sharding.refresh(self.parameters)
             self.applied, self._skipped_in_a_row = self.applied + 1, 0
         else:
             self.skipped += 1
@@ -143,6 +165,13 @@ class Updater:
                     "the weights: set precision to fp32, or start again in another --out with a lower learning_rate"
                 )
         return float(norms[0])
+
+    def _norm(self, group: ParameterGroup) -> Tensor:
+        gradients = _gradients(group.parameters.values())
+        norm = nn.utils.get_total_norm([*map(sharding.local, gradients)], foreach=True)
+        if any(map(sharding.is_sharded, gradients)):
+            return norm.new_tensor(math.hypot(*self.cluster.gather([float(norm)])))
+        return norm
 
     def tensors(self) -> dict[str, Tensor]:
         """The trainable weights and Adam's state, under keys such as `exp_avg/model.lm_head.weight`."""
@@ -156,7 +185,7 @@ class Updater:
         return {"skipped": self.skipped, **self.tensors()}
 
     def load_state_dict(self, state: State) -> None:
-        """Adam's state may be absent, from a run that had skipped all its updates."""
+        """Adam's state may be absent, from a run that had skipped all its updates. It needs no other process."""
         live = self.tensors()
         kinds = tuple({key.partition("/")[0] + "/" for key in live})
         tensors = {key: value for key, value in state.items() if key.startswith(kinds)}
@@ -164,14 +193,13 @@ class Updater:
         self.skipped = state["skipped"]
 
 
-@torch.no_grad()
 def copy_tensors(stored: Mapping[str, Tensor], live: Mapping[str, Tensor], needed: Iterable[str]) -> None:
     """Refuses a checkpoint that has other tensors than the `live` ones, or lacks one that is `needed`."""
     for key in sorted({*stored, *needed}):
         if key not in live or key not in stored or live[key].shape != stored[key].shape:
             raise UserError(f"the checkpoint does not match the model: they differ in {key}")
     for key, value in stored.items():
-        live[key].copy_(value)
+        sharding.assign(live[key], value)
 
 
 def _options(group: ParameterGroup) -> Iterator[dict[str, Any]]:

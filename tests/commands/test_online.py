@@ -265,7 +265,7 @@ ELSEWHERE = {
     *("model", "data", "split", "columns", "out", "reward", "reward_label", "judge", "judge_label", "algorithm"),
     *("ratio", "sft_data", "sft_coef", "micro_batch_tokens", "activation_checkpointing", "trust_remote_code"),
     *("kv_cache_tokens", "speedups", "chat_template", "chat_template_kwargs"),
-    *("save_every", "save_minutes", "keep_checkpoints", "trackers", "reward_timeout"),
+    *("save_every", "save_minutes", "keep_checkpoints", "trackers", "reward_timeout", "sharding"),
     *("from_checkpoint", "continue_adapter", "reference", "eval_data", "eval_split"),
 }
 

@@ -171,9 +171,7 @@ def test_stopping_the_launcher_saves_the_last_step_though_a_reward_outlasts_its_
     assert [path.name for path in (tmp_path / "out" / "checkpoints").iterdir()] == ["step-00000002"]
 
 
-@pytest.mark.parametrize(
-    "variable", ["ACCELERATE_USE_FSDP=true", "ACCELERATE_USE_DEEPSPEED=true", "ACCELERATE_MIXED_PRECISION=fp16"]
-)
+@pytest.mark.parametrize("variable", ["ACCELERATE_USE_DEEPSPEED=true", "ACCELERATE_MIXED_PRECISION=fp16"])
 def test_launch_modes_that_never_ran_are_refused(rl, variable, tmp_path, monkeypatch):
     monkeypatch.setenv(*variable.split("="))
     with pytest.raises(UserError, match="not supported"):
