@@ -43,8 +43,7 @@ class Unit:
     def __init__(self, weights: Sequence[nn.Parameter], mesh: DeviceMesh, write: Write, scratch: gloo.Scratch) -> None:
         self.weights, self._write = weights, write
         self._kept: dict[Tensor, Tensor] = {}
-        self.module: Any = _Masters(weights)
-        fully_shard(self.module, mesh=mesh, reshard_after_forward=False)
+        self.module = cast(Any, fully_shard(_Masters(weights), mesh=mesh, reshard_after_forward=False))
         self.module.set_reshard_after_backward(False)
         self.module.set_gradient_divide_factor(1.0)  # terms are weighted by global counts already
         self.module.set_force_sum_reduction_for_comms(True)
