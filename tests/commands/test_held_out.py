@@ -135,7 +135,10 @@ def test_better_needs_a_reward_model_that_beat_chance_and_prompts_that_were_not_
         "was not shown to beat chance": {},
         "Training saw every one": {"reward": trusted, "data": files["prompts"]},
     }
-    reports = [report_in(rlhf.evaluate(**gamed | change, out=tmp_path / name)) for name, change in cases.items()]
+    reports = [
+        report_in(rlhf.evaluate(**gamed | change, samples_per_prompt=12, out=tmp_path / name))
+        for name, change in cases.items()
+    ]
     assert [report["verdict"] for report in reports] == ["better", *["not shown to be better"] * 2]
     for reason, report in zip(cases, reports, strict=True):
         assert report["win_rate"]["low"] > 0.5 and reason in " ".join(report["reasons"])
