@@ -13,7 +13,7 @@ from rlhf.config import schema
 from rlhf.config.commands import COMMANDS, JOBS
 from rlhf.config.fields import Mark
 from rlhf.config.settings import Settings, groups
-from rlhf.config.training import Starting
+from rlhf.config.training import ModelOptions
 
 PAGE = Path(__file__).with_name("settings.md")
 KEYWORDS = Path(__file__).parents[1] / "rlhf" / "config" / "keywords.py"
@@ -121,7 +121,7 @@ def typed_dict(kind: type[BaseModel]) -> str:
         if kind is schema.RunSettings and name in schema.STAGES:
             lines[name] = f"{title(JOBS[name].settings)} | None"
         if name == "model":
-            lines |= {"tokenizer": "Any"} | ({"peft_config": "Any"} if kind is Starting else {})
+            lines |= {"tokenizer": "Any"} | ({"peft_config": "Any"} if kind is ModelOptions else {})
     lines.pop("run", None)
     head = f"class {title(kind)}({', '.join(bases or ['TypedDict'])}, total=False):"
     return "\n".join([head, *(f"    {name}: {kind}" for name, kind in lines.items())] if lines else [head, "    pass"])

@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from rlhf.commands.memory import check_memory
-from rlhf.config.common import Templating
+from rlhf.config.common import TemplateOptions
 from rlhf.config.schema import DPOSettings, OnlineSettings, SFTSettings, TrainingSettings
 from rlhf.config.validation import plain
 from rlhf.errors import UserError
@@ -24,9 +24,9 @@ from rlhf.runs.run import Run
 from rlhf.runtime.storage import write_text, writing
 
 
-def text_options(settings: Templating, model: str, compute: Compute) -> dict[str, Any]:
+def text_options(settings: TemplateOptions, model: str, compute: Compute) -> dict[str, Any]:
     """How `model` renders text. New tokens start at random, so a template that brings some is for SFT."""
-    options = settings.model_dump(include=set(Templating.model_fields))
+    options = settings.model_dump(include=set(TemplateOptions.model_fields))
     if settings.chat_template and not isinstance(settings, SFTSettings):
         tokenizer = load_text_side(model, compute, **options)[0].tokenizer
         if new := tokenizer.get_vocab().keys() - load_tokenizer(model, compute).get_vocab().keys():

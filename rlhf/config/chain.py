@@ -6,7 +6,7 @@ from typing import Any
 
 from rlhf.config.commands import JOBS
 from rlhf.config.paths import locations
-from rlhf.config.rollout import Interacting, Sampling
+from rlhf.config.rollout import SamplingOptions, ToolOptions
 from rlhf.config.schema import COMPANIONS, EVERY_STAGE, POLICY_STAGES, RL_ONLY, STAGES, RunSettings
 from rlhf.config.settings import Settings
 from rlhf.config.validation import overridden, plain, plain_value, validate
@@ -14,7 +14,7 @@ from rlhf.errors import UserError
 
 SECTIONS = {name: JOBS[name].settings for name in STAGES}
 _FROM_RL = [  # the report takes each group from RL, unless it sets the group's first
-    *([name] for group in (Sampling, Interacting) for name in group.model_fields),
+    *([name] for group in (SamplingOptions, ToolOptions) for name in group.model_fields),
     *(["max_length"], ["reward_timeout"], *COMPANIONS),
 ]
 

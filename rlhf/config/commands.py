@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rlhf.config import schema
-from rlhf.config.online import Criticizing
+from rlhf.config.online import CriticOptions
 from rlhf.config.settings import Settings
 
 
@@ -54,8 +54,8 @@ COMMANDS = {
         Command("sft", schema.SFTSettings, "commands.sft:sft", _POLICY, resumes=True),
         Command("reward", schema.RewardSettings, "commands.reward_model:reward", (*_MODEL, *_REPORT), resumes=True),
         _online("ppo"),
-        _online("grpo", tuple(Criticizing.model_fields)),
-        _online("rloo", tuple(Criticizing.model_fields)),
+        _online("grpo", tuple(CriticOptions.model_fields)),
+        _online("rloo", tuple(CriticOptions.model_fields)),
         Command("dpo", schema.DPOSettings, "commands.dpo:dpo", _POLICY, resumes=True),
         Command("inspect", schema.InspectSettings, "commands.inspection:inspect", loads_torch=False),
         Command("sample", schema.SampleSettings, "commands.sample:sample", ("completions.jsonl",), resumes=True),

@@ -18,7 +18,7 @@ def _joined(value: Any) -> str:
     return "|".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
 
 
-class Reading(BaseModel, use_attribute_docstrings=True):
+class DataOptions(BaseModel, use_attribute_docstrings=True):
     """Data"""
 
     data: Annotated[Several[Source], Field(min_length=1), Mark.DATA]
@@ -44,7 +44,7 @@ class Reading(BaseModel, use_attribute_docstrings=True):
         return longest - max_new_tokens
 
 
-class Templating(BaseModel, use_attribute_docstrings=True):
+class TemplateOptions(BaseModel, use_attribute_docstrings=True):
     """Chat template"""
 
     format: Literal["auto", "chat", "raw"] = "auto"
@@ -55,7 +55,7 @@ class Templating(BaseModel, use_attribute_docstrings=True):
     """Passed to the chat template, as name=value: enable_thinking=false, for one."""
 
 
-class Running(BaseModel, use_attribute_docstrings=True):
+class RuntimeOptions(BaseModel, use_attribute_docstrings=True):
     """Seed, hardware and memory"""
 
     seed: Count = 0
@@ -70,7 +70,7 @@ class Running(BaseModel, use_attribute_docstrings=True):
     """Run code that comes with a model."""
 
 
-class Writing(BaseModel, use_attribute_docstrings=True):
+class OutputOptions(BaseModel, use_attribute_docstrings=True):
     """Output"""
 
     out: Annotated[Location, Mark.FREE]

@@ -10,7 +10,7 @@ Data = Any  # a Place or several, a list of dicts, a Dataset or a DataFrame
 Model = Any  # a Place, a loaded model, or for a reward a function
 
 
-class Starting(TypedDict, total=False):
+class ModelOptions(TypedDict, total=False):
     model: Model
     tokenizer: Any
     peft_config: Any
@@ -21,39 +21,39 @@ class Starting(TypedDict, total=False):
     continue_adapter: bool
 
 
-class Reading(TypedDict, total=False):
+class DataOptions(TypedDict, total=False):
     data: Data
     split: str | None
     columns: dict[str, Any]
     max_length: int | None
 
 
-class Writing(TypedDict, total=False):
+class OutputOptions(TypedDict, total=False):
     out: Place
 
 
-class Rewarding(TypedDict, total=False):
+class RewardOptions(TypedDict, total=False):
     reward: Model
     reward_weight: float | Sequence[float]
     reward_label: str | Sequence[str]
     reward_timeout: float
 
 
-class Stepping(TypedDict, total=False):
+class StepOptions(TypedDict, total=False):
     steps: int
     prompts_per_step: int
     samples_per_prompt: int
     eval_every: int
 
 
-class Sampling(TypedDict, total=False):
+class SamplingOptions(TypedDict, total=False):
     max_new_tokens: int
     temperature: float
     stop: str | Sequence[str]
     kv_cache_tokens: int | None
 
 
-class Interacting(TypedDict, total=False):
+class ToolOptions(TypedDict, total=False):
     tools: Place | Function | Sequence[Place | Function]
     environment_factory: Place | Function | None
     max_turns: int
@@ -62,7 +62,7 @@ class Interacting(TypedDict, total=False):
     concurrent_calls: int
 
 
-class Penalizing(TypedDict, total=False):
+class KLOptions(TypedDict, total=False):
     kl_coef: float
     kl_budget: float | None
     kl_placement: Literal["reward", "k3_loss"]
@@ -70,11 +70,11 @@ class Penalizing(TypedDict, total=False):
     sft_coef: float
 
 
-class Anchoring(TypedDict, total=False):
+class ReferenceOptions(TypedDict, total=False):
     reference: Model
 
 
-class Optimizing(TypedDict, total=False):
+class OptimizerOptions(TypedDict, total=False):
     learning_rate: float
     schedule: Literal["linear", "cosine", "constant"]
     warmup: float | None
@@ -83,13 +83,13 @@ class Optimizing(TypedDict, total=False):
     activation_checkpointing: bool
 
 
-class CuttingOff(TypedDict, total=False):
+class CutOffOptions(TypedDict, total=False):
     no_stop_penalty: float
     overlong_penalty: float
     mask_cut_off: bool
 
 
-class Choosing(TypedDict, total=False):
+class AlgorithmOptions(TypedDict, total=False):
     algorithm: Literal[
         "ppo", "grpo", "rloo", "reinforce++", "dr_grpo", "dapo", "gspo", "reinforce", "reinforce_baseline", "a2c"
     ]
@@ -107,37 +107,37 @@ class Choosing(TypedDict, total=False):
     dynamic_sampling: bool
 
 
-class Criticizing(TypedDict, total=False):
+class CriticOptions(TypedDict, total=False):
     critic: Literal["shared", "separate"]
     gae_lambda: float
     value_clip: float | None
 
 
-class HoldingOut(TypedDict, total=False):
+class HeldOutOptions(TypedDict, total=False):
     held_out: float
     eval_data: Data
     eval_split: str | None
 
 
-class Judging(TypedDict, total=False):
+class JudgeOptions(TypedDict, total=False):
     judge: Model
     judge_label: str | None
 
 
-class Templating(TypedDict, total=False):
+class TemplateOptions(TypedDict, total=False):
     format: Literal["auto", "chat", "raw"]
     chat_template: Place | None
     chat_template_kwargs: dict[str, Any]
 
 
-class Saving(TypedDict, total=False):
+class CheckpointOptions(TypedDict, total=False):
     save_every: int
     save_minutes: float
     keep_checkpoints: int
     trackers: Literal["tensorboard", "wandb", "trackio"] | Sequence[Literal["tensorboard", "wandb", "trackio"]]
 
 
-class Running(TypedDict, total=False):
+class RuntimeOptions(TypedDict, total=False):
     seed: int
     precision: Literal["auto", "fp32", "bf16"]
     micro_batch_tokens: int | None
@@ -145,77 +145,97 @@ class Running(TypedDict, total=False):
     trust_remote_code: bool
 
 
-class Sharding(TypedDict, total=False):
+class ShardingOptions(TypedDict, total=False):
     sharding: Literal["auto", "none", "fsdp"]
 
 
-class Supervised(TypedDict, total=False):
+class SupervisedOptions(TypedDict, total=False):
     epochs: int
     steps: int | None
     batch_size: int
     eval_every: int | None
 
 
-class Decoding(TypedDict, total=False):
+class DecodingOptions(TypedDict, total=False):
     samples_per_prompt: int
     greedy: bool
 
 
 class SFT(
-    Starting, Reading, Writing, Supervised, Optimizing, HoldingOut, Templating, Saving, Running, Sharding, total=False
+    ModelOptions,
+    DataOptions,
+    OutputOptions,
+    SupervisedOptions,
+    OptimizerOptions,
+    HeldOutOptions,
+    TemplateOptions,
+    CheckpointOptions,
+    RuntimeOptions,
+    ShardingOptions,
+    total=False,
 ):
     pass
 
 
 class Reward(
-    Starting, Reading, Writing, Supervised, Optimizing, HoldingOut, Templating, Saving, Running, Sharding, total=False
+    ModelOptions,
+    DataOptions,
+    OutputOptions,
+    SupervisedOptions,
+    OptimizerOptions,
+    HeldOutOptions,
+    TemplateOptions,
+    CheckpointOptions,
+    RuntimeOptions,
+    ShardingOptions,
+    total=False,
 ):
     pass
 
 
 class Online(
-    Starting,
-    Reading,
-    Writing,
-    Rewarding,
-    Stepping,
-    Sampling,
-    Interacting,
-    Penalizing,
-    Anchoring,
-    Optimizing,
-    CuttingOff,
-    Choosing,
-    Criticizing,
-    HoldingOut,
-    Judging,
-    Templating,
-    Saving,
-    Running,
-    Sharding,
+    ModelOptions,
+    DataOptions,
+    OutputOptions,
+    RewardOptions,
+    StepOptions,
+    SamplingOptions,
+    ToolOptions,
+    KLOptions,
+    ReferenceOptions,
+    OptimizerOptions,
+    CutOffOptions,
+    AlgorithmOptions,
+    CriticOptions,
+    HeldOutOptions,
+    JudgeOptions,
+    TemplateOptions,
+    CheckpointOptions,
+    RuntimeOptions,
+    ShardingOptions,
     total=False,
 ):
     pass
 
 
 class DPO(
-    Starting,
-    Reading,
-    Writing,
-    Supervised,
-    Anchoring,
-    Optimizing,
-    HoldingOut,
-    Templating,
-    Saving,
-    Running,
-    Sharding,
+    ModelOptions,
+    DataOptions,
+    OutputOptions,
+    SupervisedOptions,
+    ReferenceOptions,
+    OptimizerOptions,
+    HeldOutOptions,
+    TemplateOptions,
+    CheckpointOptions,
+    RuntimeOptions,
+    ShardingOptions,
     total=False,
 ):
     kl_coef: float
 
 
-class Inspect(Reading, Templating, total=False):
+class Inspect(DataOptions, TemplateOptions, total=False):
     model: Model
     tokenizer: Any
     max_new_tokens: int
@@ -223,13 +243,32 @@ class Inspect(Reading, Templating, total=False):
     as_json: bool
 
 
-class Sample(Reading, Writing, Sampling, Decoding, Rewarding, Interacting, Templating, Running, total=False):
+class Sample(
+    DataOptions,
+    OutputOptions,
+    SamplingOptions,
+    DecodingOptions,
+    RewardOptions,
+    ToolOptions,
+    TemplateOptions,
+    RuntimeOptions,
+    total=False,
+):
     model: Model
     tokenizer: Any
     max_prompts: int | None
 
 
-class Pairs(Reading, Writing, Rewarding, Sampling, Interacting, Templating, Running, total=False):
+class Pairs(
+    DataOptions,
+    OutputOptions,
+    RewardOptions,
+    SamplingOptions,
+    ToolOptions,
+    TemplateOptions,
+    RuntimeOptions,
+    total=False,
+):
     model: Model
     tokenizer: Any
     max_prompts: int | None
@@ -237,11 +276,22 @@ class Pairs(Reading, Writing, Rewarding, Sampling, Interacting, Templating, Runn
     min_gap: float
 
 
-class Score(Reading, Writing, Rewarding, Running, total=False):
+class Score(DataOptions, OutputOptions, RewardOptions, RuntimeOptions, total=False):
     pass
 
 
-class Eval(Reading, Writing, Rewarding, Judging, Sampling, Decoding, Interacting, Templating, Running, total=False):
+class Eval(
+    DataOptions,
+    OutputOptions,
+    RewardOptions,
+    JudgeOptions,
+    SamplingOptions,
+    DecodingOptions,
+    ToolOptions,
+    TemplateOptions,
+    RuntimeOptions,
+    total=False,
+):
     model: Model
     tokenizer: Any
     reference: Model
@@ -259,7 +309,7 @@ class Export(TypedDict, total=False):
     private: bool
 
 
-class Chat(Sampling, Templating, Running, total=False):
+class Chat(SamplingOptions, TemplateOptions, RuntimeOptions, total=False):
     max_new_tokens: int
     model: Model
     tokenizer: Any

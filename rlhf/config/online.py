@@ -14,7 +14,7 @@ from rlhf.config.fields import Mark, Share, Source
 _GRPO = PRESETS["grpo"]
 
 
-class Stepping(BaseModel, use_attribute_docstrings=True):
+class StepOptions(BaseModel, use_attribute_docstrings=True):
     """Steps and batches"""
 
     steps: Annotated[Size, Mark.LENGTH] = 100
@@ -27,7 +27,7 @@ class Stepping(BaseModel, use_attribute_docstrings=True):
     """Steps between validations on held-out prompts, whose reward chooses the exported weights."""
 
 
-class Penalizing(BaseModel, use_attribute_docstrings=True):
+class KLOptions(BaseModel, use_attribute_docstrings=True):
     """KL penalty"""
 
     kl_coef: NonNegative = 0.05
@@ -51,7 +51,7 @@ class Penalizing(BaseModel, use_attribute_docstrings=True):
         )
 
 
-class CuttingOff(BaseModel, use_attribute_docstrings=True):
+class CutOffOptions(BaseModel, use_attribute_docstrings=True):
     """Completions that reach max_new_tokens"""
 
     no_stop_penalty: NonNegative = 0.0
@@ -62,7 +62,7 @@ class CuttingOff(BaseModel, use_attribute_docstrings=True):
     """Leave completions that are cut off out of the loss."""
 
 
-class Choosing(BaseModel, use_attribute_docstrings=True):
+class AlgorithmOptions(BaseModel, use_attribute_docstrings=True):
     """Algorithm"""
 
     algorithm: Literal[tuple(PRESETS)] = "grpo"  # type: ignore[valid-type]
@@ -103,11 +103,11 @@ class Choosing(BaseModel, use_attribute_docstrings=True):
     def idle(self) -> dict[str, str]:
         single = ["clip_low", "clip_high", "value_clip", "target_kl"] * (self.update_epochs == self.minibatches == 1)
         return dict.fromkeys(single, "a step makes a single update, so raise update_epochs or minibatches") | (
-            {} if self.choices.needs_critic else dict.fromkeys(Criticizing.model_fields, "there is no critic")
+            {} if self.choices.needs_critic else dict.fromkeys(CriticOptions.model_fields, "there is no critic")
         )
 
 
-class Criticizing(BaseModel, use_attribute_docstrings=True):
+class CriticOptions(BaseModel, use_attribute_docstrings=True):
     """Critic"""
 
     critic: Literal["shared", "separate"] = "shared"

@@ -8,7 +8,7 @@ from rlhf.config.fields import Function, Mark, Several
 from rlhf.errors import UserError
 
 
-class Rewarding(BaseModel, use_attribute_docstrings=True):
+class RewardOptions(BaseModel, use_attribute_docstrings=True):
     """Reward"""
 
     NEEDS_REWARD: ClassVar[bool] = True
@@ -34,7 +34,7 @@ class Rewarding(BaseModel, use_attribute_docstrings=True):
         return self
 
 
-class Judging(BaseModel, use_attribute_docstrings=True):
+class JudgeOptions(BaseModel, use_attribute_docstrings=True):
     """Judge"""
 
     judge: Annotated[Function | None, Mark.MODEL, Mark.CODE] = None

@@ -10,7 +10,7 @@ from rlhf.config.fields import Function, Mark, Several
 from rlhf.errors import UserError
 
 
-class Sampling(BaseModel, use_attribute_docstrings=True):
+class SamplingOptions(BaseModel, use_attribute_docstrings=True):
     """Sampling"""
 
     max_new_tokens: Size = 64
@@ -23,7 +23,7 @@ class Sampling(BaseModel, use_attribute_docstrings=True):
     """Tokens in the KV cache: sets memory, not results. By default 32768 on a CPU, and what fits on a GPU."""
 
 
-class Decoding(BaseModel, use_attribute_docstrings=True):
+class DecodingOptions(BaseModel, use_attribute_docstrings=True):
     """Sampling"""
 
     samples_per_prompt: Size = 4
@@ -39,7 +39,7 @@ class Decoding(BaseModel, use_attribute_docstrings=True):
         return dict.fromkeys(["temperature", "samples_per_prompt"], "decoding is greedy") if self.greedy else {}
 
 
-class Interacting(BaseModel, use_attribute_docstrings=True):
+class ToolOptions(BaseModel, use_attribute_docstrings=True):
     """Tools and environments"""
 
     tools: Annotated[Several[Function], Mark.CODE] = []

@@ -8,19 +8,36 @@ from pydantic import NonNegativeInt as Count
 from pydantic import PositiveFloat as Positive
 from pydantic import PositiveInt as Size
 
-from rlhf.config.common import Reading, Running, Templating, Writing
+from rlhf.config.common import DataOptions, OutputOptions, RuntimeOptions, TemplateOptions
 from rlhf.config.fields import Location, Mark, Several, Source
-from rlhf.config.online import Choosing, Criticizing, CuttingOff, Penalizing, Stepping
-from rlhf.config.rewards import Judging, Rewarding
-from rlhf.config.rollout import Decoding, Interacting, Sampling
+from rlhf.config.online import AlgorithmOptions, CriticOptions, CutOffOptions, KLOptions, StepOptions
+from rlhf.config.rewards import JudgeOptions, RewardOptions
+from rlhf.config.rollout import DecodingOptions, SamplingOptions, ToolOptions
 from rlhf.config.settings import Settings
-from rlhf.config.sharding import Sharding
-from rlhf.config.training import Anchoring, HoldingOut, Optimizing, Saving, Starting, Supervised
+from rlhf.config.sharding import ShardingOptions
+from rlhf.config.training import (
+    CheckpointOptions,
+    HeldOutOptions,
+    ModelOptions,
+    OptimizerOptions,
+    ReferenceOptions,
+    SupervisedOptions,
+)
 from rlhf.errors import UserError
 
 
 class SFTSettings(
-    Settings, Starting, Reading, Writing, Supervised, Optimizing, HoldingOut, Templating, Saving, Running, Sharding
+    Settings,
+    ModelOptions,
+    DataOptions,
+    OutputOptions,
+    SupervisedOptions,
+    OptimizerOptions,
+    HeldOutOptions,
+    TemplateOptions,
+    CheckpointOptions,
+    RuntimeOptions,
+    ShardingOptions,
 ):
     """Fine-tune a model on demonstrations. The loss is on the completions only."""
 
@@ -28,7 +45,17 @@ class SFTSettings(
 
 
 class RewardSettings(
-    Settings, Starting, Reading, Writing, Supervised, Optimizing, HoldingOut, Templating, Saving, Running, Sharding
+    Settings,
+    ModelOptions,
+    DataOptions,
+    OutputOptions,
+    SupervisedOptions,
+    OptimizerOptions,
+    HeldOutOptions,
+    TemplateOptions,
+    CheckpointOptions,
+    RuntimeOptions,
+    ShardingOptions,
 ):
     """Train a reward model on preferences, and report its held-out accuracy."""
 
@@ -37,17 +64,17 @@ class RewardSettings(
 
 class DPOSettings(
     Settings,
-    Starting,
-    Reading,
-    Writing,
-    Supervised,
-    Anchoring,
-    Optimizing,
-    HoldingOut,
-    Templating,
-    Saving,
-    Running,
-    Sharding,
+    ModelOptions,
+    DataOptions,
+    OutputOptions,
+    SupervisedOptions,
+    ReferenceOptions,
+    OptimizerOptions,
+    HeldOutOptions,
+    TemplateOptions,
+    CheckpointOptions,
+    RuntimeOptions,
+    ShardingOptions,
 ):
     """Train a model on preferences directly, with no reward model or sampling."""
 
@@ -59,25 +86,25 @@ class DPOSettings(
 
 class OnlineSettings(
     Settings,
-    Starting,
-    Reading,
-    Writing,
-    Rewarding,
-    Stepping,
-    Sampling,
-    Interacting,
-    Penalizing,
-    Anchoring,
-    Optimizing,
-    CuttingOff,
-    Choosing,
-    Criticizing,
-    HoldingOut,
-    Judging,
-    Templating,
-    Saving,
-    Running,
-    Sharding,
+    ModelOptions,
+    DataOptions,
+    OutputOptions,
+    RewardOptions,
+    StepOptions,
+    SamplingOptions,
+    ToolOptions,
+    KLOptions,
+    ReferenceOptions,
+    OptimizerOptions,
+    CutOffOptions,
+    AlgorithmOptions,
+    CriticOptions,
+    HeldOutOptions,
+    JudgeOptions,
+    TemplateOptions,
+    CheckpointOptions,
+    RuntimeOptions,
+    ShardingOptions,
 ):
     """Train a model against a reward, with a KL penalty to where it started."""
 
@@ -101,7 +128,16 @@ class OnlineSettings(
 
 
 class EvalSettings(
-    Settings, Reading, Writing, Rewarding, Judging, Sampling, Decoding, Interacting, Templating, Running
+    Settings,
+    DataOptions,
+    OutputOptions,
+    RewardOptions,
+    JudgeOptions,
+    SamplingOptions,
+    DecodingOptions,
+    ToolOptions,
+    TemplateOptions,
+    RuntimeOptions,
 ):
     """Compare models with their reference, on prompts that they were not trained on."""
 
@@ -115,7 +151,17 @@ class EvalSettings(
     """Held-out demonstrations or plain text for perplexity. By default those in data. --columns does not apply."""
 
 
-class SampleSettings(Settings, Reading, Writing, Sampling, Decoding, Rewarding, Interacting, Templating, Running):
+class SampleSettings(
+    Settings,
+    DataOptions,
+    OutputOptions,
+    SamplingOptions,
+    DecodingOptions,
+    RewardOptions,
+    ToolOptions,
+    TemplateOptions,
+    RuntimeOptions,
+):
     """Write completions for a file of prompts, with their scores if there is a reward."""
 
     NEEDS_REWARD = False
@@ -126,7 +172,9 @@ class SampleSettings(Settings, Reading, Writing, Sampling, Decoding, Rewarding, 
     """The most prompts to use, drawn at random. By default all."""
 
 
-class PairsSettings(Settings, Reading, Writing, Rewarding, Sampling, Interacting, Templating, Running):
+class PairsSettings(
+    Settings, DataOptions, OutputOptions, RewardOptions, SamplingOptions, ToolOptions, TemplateOptions, RuntimeOptions
+):
     """Sample a model and rank its completions with a reward, giving preference data."""
 
     model: Annotated[Location, Mark.MODEL]
@@ -139,14 +187,14 @@ class PairsSettings(Settings, Reading, Writing, Rewarding, Sampling, Interacting
     """Pairs whose rewards differ by no more than this are left out."""
 
 
-class ScoreSettings(Settings, Reading, Writing, Rewarding, Running):
+class ScoreSettings(Settings, DataOptions, OutputOptions, RewardOptions, RuntimeOptions):
     """Score the completions in a file of demonstrations or preferences."""
 
     def idle(self) -> dict[str, str]:
         return {"max_length": "a reward model reads as much as its context holds"}
 
 
-class InspectSettings(Settings, Reading, Templating):
+class InspectSettings(Settings, DataOptions, TemplateOptions):
     """Show what training would see in a file."""
 
     model: Annotated[Location | None, Mark.MODEL] = None
@@ -159,7 +207,7 @@ class InspectSettings(Settings, Reading, Templating):
     """Print JSON."""
 
 
-class ChatSettings(Settings, Sampling, Templating, Running):
+class ChatSettings(Settings, SamplingOptions, TemplateOptions, RuntimeOptions):
     """Talk to a model, beside its reference if one is given."""
 
     model: Annotated[Location, Mark.MODEL]

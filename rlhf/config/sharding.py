@@ -7,7 +7,7 @@ from pydantic import BaseModel
 from rlhf.config.fields import Mark
 
 
-class Sharding(BaseModel, use_attribute_docstrings=True):
+class ShardingOptions(BaseModel, use_attribute_docstrings=True):
     """Sharding"""
 
     sharding: Annotated[Literal["auto", "none", "fsdp"], Mark.FREE] = "auto"

@@ -11,7 +11,7 @@ from pydantic import PositiveInt as Size
 from rlhf.config.fields import Location, Mark, Several, Source
 
 
-class Starting(BaseModel, use_attribute_docstrings=True):
+class ModelOptions(BaseModel, use_attribute_docstrings=True):
     """What trains"""
 
     model: Annotated[Location, Mark.MODEL, Mark.START]
@@ -33,7 +33,7 @@ class Starting(BaseModel, use_attribute_docstrings=True):
         return {} if self.lora_rank else dict.fromkeys(["lora_alpha", "lora_targets"], "lora_rank is 0")
 
 
-class Optimizing(BaseModel, use_attribute_docstrings=True):
+class OptimizerOptions(BaseModel, use_attribute_docstrings=True):
     """Optimizer"""
 
     LEARNING_RATES: ClassVar[tuple[float, float]]  # with LoRA, and for all weights
@@ -56,7 +56,7 @@ class Optimizing(BaseModel, use_attribute_docstrings=True):
         return {"learning_rate": cls.LEARNING_RATES[given.get("lora_rank") in (0, "0")]}
 
 
-class HoldingOut(BaseModel, use_attribute_docstrings=True):
+class HeldOutOptions(BaseModel, use_attribute_docstrings=True):
     """Held-out data"""
 
     held_out: Annotated[float, Field(ge=0, lt=1)] = 0.1
@@ -74,7 +74,7 @@ class HoldingOut(BaseModel, use_attribute_docstrings=True):
         return {"eval_split": "there is no eval_data"} if self.eval_data is None else {"held_out": "there is eval_data"}
 
 
-class Saving(BaseModel, use_attribute_docstrings=True):
+class CheckpointOptions(BaseModel, use_attribute_docstrings=True):
     """Checkpoints and trackers"""
 
     save_every: Annotated[Size, Mark.FREE] = 50
@@ -87,7 +87,7 @@ class Saving(BaseModel, use_attribute_docstrings=True):
     """Where else metrics go. By default nothing leaves the run folder."""
 
 
-class Supervised(BaseModel, use_attribute_docstrings=True):
+class SupervisedOptions(BaseModel, use_attribute_docstrings=True):
     """Steps and batches"""
 
     epochs: Annotated[Size, Mark.LENGTH] = 1
@@ -106,7 +106,7 @@ class Supervised(BaseModel, use_attribute_docstrings=True):
         )
 
 
-class Anchoring(BaseModel, use_attribute_docstrings=True):
+class ReferenceOptions(BaseModel, use_attribute_docstrings=True):
     """KL penalty"""
 
     reference: Annotated[Location | None, Mark.MODEL] = None

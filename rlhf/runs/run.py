@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 
 from rlhf.config.branch import run_folder
 from rlhf.config.commands import Command
-from rlhf.config.common import Running
+from rlhf.config.common import RuntimeOptions
 from rlhf.config.fields import Mark, as_list, marked
 from rlhf.config.schema import JobSettings
 from rlhf.config.validation import plain
@@ -36,7 +36,7 @@ Callback = Callable[[Mapping[str, float]], object]
 _PROMPTS_A_ROUND = 32  # for each process
 
 
-def start(settings: Running) -> tuple[Launched, Terminal, Compute]:
+def start(settings: RuntimeOptions) -> tuple[Launched, Terminal, Compute]:
     """The processes, the terminal and the device."""
     garbage.resume()
     out, sharding = Path(getattr(settings, "out", ".")).expanduser(), getattr(settings, "sharding", "none")

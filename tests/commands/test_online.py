@@ -267,6 +267,7 @@ ELSEWHERE = {
     *("kv_cache_tokens", "speedups", "chat_template", "chat_template_kwargs"),
     *("save_every", "save_minutes", "keep_checkpoints", "trackers", "reward_timeout", "sharding"),
     *("from_checkpoint", "continue_adapter", "reference", "eval_data", "eval_split"),
+    *("tools", "environment_factory", "max_turns", "max_episode_tokens", "tool_timeout", "concurrent_calls"),
 }
 
 

@@ -14,7 +14,7 @@ from accelerate.utils import LoggerType
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 import rlhf
-from rlhf.config.common import Running
+from rlhf.config.common import RuntimeOptions
 from rlhf.distributed import launcher
 from rlhf.runs.run import start
 from rlhf.runtime.host import borrowed
@@ -51,7 +51,7 @@ def test_only_the_launchers_own_defaults_are_replaced(flags, precision, threads,
     monkeypatch.setattr(launcher, "_cores", lambda: 6)
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    cluster, _, compute = start(Running())
+    cluster, _, compute = start(RuntimeOptions())
     assert compute.precision == precision
     with borrowed():
         assert torch.get_num_threads() == (threads if threads and cluster.device.type == "cpu" else 1)
