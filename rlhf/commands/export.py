@@ -25,7 +25,7 @@ from rlhf.models import Compute, Policy, RewardModel
 from rlhf.runs import branch
 from rlhf.runs.card import model_card
 from rlhf.runs.identity import check_adapters, differences, model_identity, read_data
-from rlhf.runs.lineage import of_checkpoints
+from rlhf.runs.lineage import of_checkpoint
 from rlhf.runtime import migrations
 from rlhf.runtime.checkpoints import State, load_checkpoint
 from rlhf.runtime.console import Terminal
@@ -55,7 +55,7 @@ def export(settings: ExportSettings) -> Path:
             raise UserError(f"{folder} has no adapter that peft could put on a language model: export the merged model")
         if repository := settings.push_to_hub:  # a missing login should not come to light after the long work
             _on_hub(HfApi().create_repo, repository, private=settings.private, exist_ok=True)
-        lineage = of_checkpoints(folder).child(set(state.get("validated_on", ()) if best else ()))
+        lineage = of_checkpoint(state, folder).child(set(state.get("validated_on", ()) if best else ()))
         with new_folder(out) as staging:
             if isinstance(model, RewardModel):
                 _save_reward_model(model, trained, rows, staging, _TYPES[settings.dtype], compute)

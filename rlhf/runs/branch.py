@@ -2,17 +2,18 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from rlhf.config.branch import run_folder
 from rlhf.config.fields import Mark, marked
 from rlhf.config.schema import TrainingSettings
 from rlhf.errors import UserError
 from rlhf.runs.identity import differences
-from rlhf.runs.lineage import Lineage, of_checkpoints
+from rlhf.runs.lineage import Lineage, of_checkpoint
 from rlhf.runs.run import Run
 from rlhf.runtime.checkpoints import State
 from rlhf.runtime.folder import Identity, Record, RunFolder, read_run
-from rlhf.runtime.storage import checkpoint_name, read_lines, saved_checkpoints
+from rlhf.runtime.storage import checkpoint_name, read_lines, read_record, saved_checkpoints
 
 _DATA_ORDER = {"data", "batch_size", "seed", "held_out", "max_length"}
 _KL_SETTINGS = {"kl_coef", "kl_budget"}
@@ -60,8 +61,9 @@ def check_same_start(settings: TrainingSettings, changed: Identity, folder: Path
 
 def ancestry(run: Run[TrainingSettings]) -> Lineage:
     """What the steps before the branch saw. Once it has a checkpoint, it no longer needs the run that it left."""
-    path = None if run.on_main(lambda: saved_checkpoints(run.out / "checkpoints")) else origin(run)
-    return run.on_main(lambda: of_checkpoints(path.parents[1] if path else run.out))
+    own = run.on_main(lambda: saved_checkpoints(run.out / "checkpoints"))
+    path: Any = own[-1] if own else origin(run)
+    return run.on_main(lambda: of_checkpoint(read_record(path / "state.json"), path.parents[1]))
 
 
 def check_length(run: Run[TrainingSettings], checkpoint: Path, done: int, steps: int) -> None:

@@ -1,6 +1,7 @@
 """What is known of a model's training. The record lies in the model's folder, so it goes wherever the model does."""
 
 import json
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -37,6 +38,9 @@ class Lineage:
     def joined(self, other: "Lineage") -> "Lineage":
         return Lineage(self.seen | other.seen, tuple(dict.fromkeys(self.unrecorded + other.unrecorded)))
 
+    def state_dict(self) -> dict[str, Any]:
+        return {"seen": sorted(self.seen), "unrecorded": self.unrecorded}
+
     def write(self, folder: Path) -> None:
         record = {"format": FORMAT, **asdict(replace(self, seen=frozenset())), "seen": sorted(self.seen)}
         write_text(folder / _FILE, json.dumps(record))
@@ -54,10 +58,9 @@ def read_lineage(model: str) -> Lineage:
     return Lineage(below.seen, (*below.unrecorded, short_name(model))) if below.seen else below.child(set())
 
 
-def of_checkpoints(run: Path) -> Lineage:
-    """Of any checkpoint in a run's folder: it counts all the prompts that the run set out to train on."""
-    path = run / "checkpoints" / _FILE
-    return _read(path) if path.is_file() else Lineage(unrecorded=(run.name,))
+def of_checkpoint(state: Mapping[str, Any], run: Path) -> Lineage:
+    """It counts all the prompts that its `run` set out to train on. Format 1 did not record them."""
+    return Lineage(frozenset(state.get("seen", ())), tuple(state.get("unrecorded", [run.name])))
 
 
 def lineages(rewards: Any) -> dict[str, Lineage]:

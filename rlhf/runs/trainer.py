@@ -43,9 +43,9 @@ class Trainer:
 
     def __init__(self, run: Run[TrainingSettings], loop: Loop, steps: int, monitor: Monitor, planned: Lineage) -> None:
         self.run, self.loop, self.steps, self.monitor = run, loop, steps, monitor
-        self._atomic, self._planned = AtomicSteps(loop), planned
+        self._atomic, self._lineage = AtomicSteps(loop), planned.state_dict()
         self._unconcluded: dict[str, float] | None = None  # the metrics of a step yet to be monitored and logged
-        self._saved_at, self._lineage_is_saved = time.monotonic(), False
+        self._saved_at = time.monotonic()
         self._is_sharded = run.cluster.mesh is not None
         self._resume()
         self._signals_seen = len(received())
@@ -134,7 +134,8 @@ class Trainer:
 
     def state_dict(self) -> State:
         logs = self.run.folder.log_sizes() if self.run.cluster.is_main else {}
-        return self.loop.state_dict() | self.monitor.state_dict() | {"logs": logs, "unconcluded": self._unconcluded}
+        own = {"logs": logs, "unconcluded": self._unconcluded}
+        return self.loop.state_dict() | self.monitor.state_dict() | self._lineage | own
 
     def load_state_dict(self, state: State) -> None:
         self.loop.load_state_dict(state)
@@ -169,10 +170,8 @@ class Trainer:
         run, folder = self.run, self.run.out / "checkpoints"
         if not self._atomic.is_whole or self.loop.steps_done == run.saved_step or run.is_done:
             return
-        if not self._lineage_is_saved:
-            cluster.on_main(lambda: self._planned.write(folder))
         save_checkpoint(folder, self.state_dict(), run.settings.keep_checkpoints, cluster)
-        run.saved_step, self._saved_at, self._lineage_is_saved = self.loop.steps_done, time.monotonic(), True
+        run.saved_step, self._saved_at = self.loop.steps_done, time.monotonic()
 
     def _resume(self) -> None:
         """From the run's own newest checkpoint, or else from the one that it branches from."""
