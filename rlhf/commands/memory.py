@@ -18,6 +18,7 @@ from rlhf.runs.run import Run
 
 _MOST_PROCESSES = 1024
 _LORA_RANK = 16
+_TYPICAL_CACHE = 32768  # tokens; beyond what the cache holds, requests wait
 _TYPICAL_PROMPT = 256  # tokens
 _NO_WAY = "Take a smaller model: each process holds a whole copy to compute with, even if training is sharded"
 
@@ -38,10 +39,11 @@ def check_memory(run: Run[TrainingSettings], auto_class: Any, lora: Lora) -> Non
     )
 
     def refuse() -> list[None]:
-        if need.lasting > room:
-            ways = _ways(plan, run.cluster.size, lambda other: estimate(shape, other).peak <= room)
+        sure = replace(plan, critic=False)  # a critic may start from a far smaller model
+        if (lasting := estimate(shape, sure).lasting) > room:
+            ways = _ways(sure, run.cluster.size, lambda other: estimate(shape, other).peak <= room)
             raise UserError(
-                f"{run.settings.model} cannot fit: models and training's state take {_gb(need.lasting)} in each "
+                f"{run.settings.model} cannot fit: models and training's state take {_gb(lasting)} in each "
                 f"process, which has {_gb(room)}. " + (f"It would fit with {', or '.join(ways)}" if ways else _NO_WAY)
             )
         return []
@@ -65,7 +67,7 @@ def _plan(run: Run[TrainingSettings], bf16: bool) -> Plan:
         group = _TYPICAL_PROMPT + settings.samples_per_prompt * settings.max_new_tokens
         tokens = -(-settings.prompts_per_step // cluster.size) * group
         critic = settings.choices.needs_critic and settings.critic == "separate"
-        plan = replace(plan, cache_tokens=min(tokens, settings.kv_cache_tokens or tokens), critic=critic)
+        plan = replace(plan, cache_tokens=min(tokens, settings.kv_cache_tokens or _TYPICAL_CACHE), critic=critic)
     return plan
 
 

@@ -94,7 +94,8 @@ class Selection:
             yield
         finally:
             with held():
-                self._load(live)
+                self._assign(live)
+        refresh(self.parameters.values())  # all processes do this together, so not after an error
 
     def adopt(self) -> None:
         self._load(self.choice.weights) if self.choice.weights else self.shrink(0.0)

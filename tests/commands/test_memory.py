@@ -47,3 +47,13 @@ def test_the_refusal_names_only_changes_that_would_fit():
     assert ways(80e9) == ["--sharding fsdp on 3 processes", "--lora-rank 16"]
     assert ways(80e9, on_gpu=False) == ["--lora-rank 16"]
     assert ways(10e9) == []
+
+
+def test_a_critic_whose_size_is_not_yet_known_causes_no_refusal(rl, tmp_path, monkeypatch):
+    needed = estimate(shape_of(rl["model"]), Plan(0, bf16=False, on_gpu=False, anchored=True)).lasting
+    settings = rl | {"lora_rank": 0, "steps": 1, "critic": "separate", "precision": "fp32"}
+    monkeypatch.setattr(memory, "_memory", lambda device: (0, 1.3 * needed))
+    assert rlhf.ppo(**settings, out=tmp_path / "fits").model.exists()
+    monkeypatch.setattr(memory, "_memory", lambda device: (0, 0.5 * needed))
+    with pytest.raises(UserError, match="cannot fit"):
+        rlhf.ppo(**settings, out=tmp_path / "refused")

@@ -133,6 +133,7 @@ def machines(cases, two, tmp_path_factory):
         jobs.add("sft")
         jobs.add("killed", "long")
         flags = [
+            *("--num_cpu_threads_per_process", 1),  # as the killed run had, since threads decide the order of sums
             "--num_machines",
             2,
             "--machine_rank",
