@@ -15,6 +15,7 @@ import pytest
 import rlhf
 from rlhf.cli import main
 from rlhf.errors import Interrupted, UserError
+from rlhf.runs import trainer
 from rlhf.train import atomic
 from rlhf.train.update import Updater
 from tests import tiny
@@ -76,8 +77,8 @@ def test_a_signal_between_a_steps_updates_undoes_it_or_lets_it_end(
 
 
 def test_a_second_ctrl_c_does_not_stop_the_save(rl, tmp_path, monkeypatch):
-    tensors = Updater.tensors
-    monkeypatch.setattr(Updater, "tensors", lambda self: signal.raise_signal(signal.SIGINT) or tensors(self))
+    save = trainer.save_checkpoint
+    monkeypatch.setattr(trainer, "save_checkpoint", lambda *given: signal.raise_signal(signal.SIGINT) or save(*given))
     monkeypatch.setattr("rlhf.runtime.signals._ECHO_SECONDS", -1)
     with pytest.raises(Interrupted, match="Step 2 is saved"):
         rlhf.grpo(**rl | {"reward": reward_that(lambda: signal.raise_signal(signal.SIGINT))}, out=tmp_path)
