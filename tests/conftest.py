@@ -22,9 +22,10 @@ def vowels(completions, **_):
 
 
 @pytest.fixture(autouse=True)
-def _thaw():
-    """A command that ran in this process has frozen all objects."""
-    gc.unfreeze()
+def _freeze():
+    """Every command ends with a garbage collection, which would take half a second over the libraries' objects."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
