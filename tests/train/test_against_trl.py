@@ -29,7 +29,8 @@ BETA, HORIZON, TEMPERATURE = 0.3, 10, 0.8
 
 
 def arguments(folder, **options):
-    return {"output_dir": folder, "bf16": False, "report_to": [], "activation_checkpointing": False} | options
+    kind = "activation" if hasattr(trl.RewardConfig, "activation_checkpointing") else "gradient"  # in older releases
+    return {"output_dir": folder, "bf16": False, "report_to": [], f"{kind}_checkpointing": False} | options
 
 
 def assert_same(our_loss, our_model, their_loss, their_model):
