@@ -42,6 +42,9 @@ def test_a_branch_with_unchanged_settings_ends_as_the_unbroken_run(jobs, command
     whole = getattr(rlhf, command)(**jobs[command] | KEPT | settings, out=tmp_path / "whole")
     assert main([command, "--from", str(at(whole.out, 2)), "--out", str(tmp_path / "branch")]) == 0
     tiny.assert_identical(whole.out, tmp_path / "branch")
+    states = (json.loads((at(out, 4) / "state.json").read_text()) for out in (whole.out, tmp_path / "branch"))
+    unbroken, branched = ([(each["step"], each["scores"]) for each in state.get("checks", ())] for state in states)
+    assert branched == unbroken  # the validations before the branch still compete
 
 
 def test_a_branch_keeps_adam_and_the_reference_under_other_settings(trunk, tmp_path):
